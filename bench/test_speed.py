@@ -1,0 +1,86 @@
+"""The benchmarks and their targets. A missed target is reported; it never fails a run."""
+
+import pytest
+import torch
+from conftest import Compare, Targets
+from timing import bandwidth, graph_timer, peak_bytes, set_count, wall_timer
+from workloads import Workload, act_mul, geglu, gpt_oss_glu
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+TIE = 0.97
+
+DEVICE: list[tuple[Workload, Targets]] = [
+    (geglu(32768, 1280), {"ceiling": 0.95}),
+    (geglu(4096, 16384), {"ceiling": 0.95}),
+    (geglu(8192, 2730), {"ceiling": 0.88}),
+    (geglu(8192, 2731), {"ceiling": 0.88}),
+    (geglu(32, 64, 56, 28, dtype=torch.float32), {}),
+    (geglu(1, 16384), {"compile": 1.1}),
+    (geglu(32768, 1280, training=True), {"ceiling": 0.95}),
+    (geglu(8192, 2730, training=True), {}),
+    (act_mul("gelu", 4096, 16384, training=True), {"ceiling": 0.95}),
+    (act_mul("gelu_tanh", 4096, 16384, training=True), {"ceiling": 0.95}),
+    (gpt_oss_glu(16384, 2880, training=True), {}),
+]
+
+# The speed-up over eager: as called normally, and under inference_mode.
+HOST: list[tuple[Workload, float, float]] = [
+    (geglu(4, 64), 1.3, 1.8),
+]
+
+CPU: list[tuple[Workload, Targets]] = [
+    (geglu(rows, 2048, dtype=dtype), {"eager": 1.3})
+    for dtype in (torch.float32, torch.bfloat16)
+    for rows in (64, 512, 8192)
+]
+
+
+def over(rows: list[tuple[Workload, ...]]) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize("row", rows, ids=lambda row: str(row[0]))
+
+
+@needs_gpu
+@over(DEVICE)
+def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
+    workload, targets = row
+    first = workload.inputs("cuda")
+    moved = workload.fewest_bytes(first)
+    input_sets = [first, *(workload.inputs("cuda") for _ in range(set_count(moved) - 1))]
+    contenders = workload.contenders("cuda")
+    compare(
+        {name: graph_timer(function, input_sets) for name, function in contenders.items()},
+        {"compile": TIE, "liger": TIE} | targets,
+        ceiling=moved / bandwidth("cuda"),
+        peaks={name: peak_bytes(function, first) for name, function in contenders.items()},
+    )
+
+
+@over(HOST)
+@pytest.mark.parametrize("mode", ["normal", "inference_mode"])
+def test_host(compare: Compare, row: tuple[Workload, float, float], mode: str) -> None:
+    workload, normal_target, inference_target = row
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.inference_mode(mode == "inference_mode"):
+        inputs = workload.inputs(device)
+        contenders = workload.contenders(device, compiled=False)
+        timers = {name: wall_timer(function, inputs, 500) for name, function in contenders.items()}
+        target = normal_target if mode == "normal" else inference_target
+        compare(timers, {"eager": target} if device == "cuda" else {})
+
+
+@over(CPU)
+def test_cpu(
+    compare: Compare, row: tuple[Workload, Targets], request: pytest.FixtureRequest
+) -> None:
+    workload, targets = row
+    inputs = workload.inputs("cpu")
+    moved = workload.fewest_bytes(inputs)
+    contenders = workload.contenders("cpu", compiled=request.config.getoption("compile_cpu"))
+    calls = max(1, 2**26 // moved)
+    compare(
+        {name: wall_timer(function, inputs, calls) for name, function in contenders.items()},
+        targets,
+        ceiling=moved / bandwidth("cpu"),
+        peaks={name: peak_bytes(function, inputs) for name, function in contenders.items()},
+    )

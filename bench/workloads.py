@@ -1,0 +1,109 @@
+"""What is measured: each operator beside the plain formula that a user would write."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fused_ops  # noqa: F401
+
+ops = torch.ops.fused_ops
+Formula = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    ours: Formula
+    plain: Formula
+    shapes: list[tuple[int, ...]]
+    dtype: torch.dtype
+    training: bool = False
+    rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.name} {dtype}{' +backward' if self.training else ''}"
+
+    def inputs(self, device: str) -> list[Tensor]:
+        """Random tensors; in training, the last is the result's gradient."""
+        tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self.shapes]
+        if self.training:
+            tensors.append(torch.randn_like(self.ours(*tensors)))
+        return tensors
+
+    def fewest_bytes(self, inputs: list[Tensor]) -> int:
+        """Forward reads the inputs and writes the result. Backward reads both, and writes grads."""
+        tensors = inputs[: len(self.shapes)]
+        read, written = sum(tensor.nbytes for tensor in tensors), self.ours(*tensors).nbytes
+        return 3 * read + 2 * written if self.training else read + written
+
+    def contenders(self, device: str, compiled: bool = True) -> dict[str, Callable[..., object]]:
+        formulas = {"ours": self.ours, "eager": self.plain}
+        if compiled:
+            torch.compiler.reset()
+            formulas["compile"] = torch.compile(self.plain, dynamic=False, fullgraph=True)
+        if device == "cuda":
+            formulas |= self.rivals
+        if self.training:
+            return {name: partial(_train, formula) for name, formula in formulas.items()}
+        return dict(formulas)
+
+
+def _train(formula: Formula, *inputs: Tensor) -> tuple[Tensor, ...]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs[:-1]]
+    result = formula(*leaves)
+    return result.detach(), *torch.autograd.grad(result, leaves, inputs[-1])
+
+
+def _label(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _plain_geglu(x: Tensor) -> Tensor:
+    value, gate = x.chunk(2, -1)
+    return value * F.gelu(gate)
+
+
+def geglu(*shape: int, dtype: torch.dtype = torch.bfloat16, training: bool = False) -> Workload:
+    """`shape` is the result's."""
+    packed = (*shape[:-1], 2 * shape[-1])
+    return Workload(f"geglu {_label(shape)}", ops.geglu, _plain_geglu, [packed], dtype, training)
+
+
+def gpt_oss_glu(rows: int, width: int, training: bool = False) -> Workload:
+    def plain(x: Tensor) -> Tensor:
+        gate, value = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+        return gate * torch.sigmoid(1.702 * gate) * (value + 1)
+
+    def ours(x: Tensor) -> Tensor:
+        return ops.glu(x, "quick_gelu", -1, "even", 7.0, 1.0)
+
+    name = f"glu (gpt-oss) {rows}x{width}"
+    return Workload(name, ours, plain, [(rows, 2 * width)], torch.bfloat16, training)
+
+
+def _liger(activation: str) -> dict[str, Formula]:
+    try:
+        from liger_kernel.ops.geglu import LigerGELUMulFunction
+        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+    except ImportError:
+        return {}
+    function = {"gelu_tanh": LigerGELUMulFunction, "silu": LigerSiLUMulFunction}.get(activation)
+    return {"liger": function.apply} if function else {}
+
+
+def act_mul(activation: str, *shape: int, training: bool = False) -> Workload:
+    act = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
+    return Workload(
+        f"act_mul ({activation}) {_label(shape)}",
+        lambda gate, value: ops.act_mul(gate, value, activation),
+        lambda gate, value: act[activation](gate) * value,
+        [shape, shape],
+        torch.bfloat16,
+        training,
+        _liger(activation),
+    )

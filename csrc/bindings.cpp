@@ -1,0 +1,76 @@
+// Every schema, with the function behind it.
+//
+// Scripted and exported models name the public operators, and Inductor's cache names the private
+// ones. So a schema never changes its meaning: add an operator with a new name instead.
+#include "cpu/simd.h"
+#include "kernels/runtime.h"
+#include "ops/boxing.h"
+#include "ops/ops.h"
+
+namespace fused_ops {
+namespace {
+
+using boxing::boxed;
+
+struct Binding {
+  const char* name;
+  const char* signature;
+  void (*kernel)(StableIValue*, uint64_t, uint64_t);
+};
+
+constexpr Binding kBindings[] = {
+    {"geglu", R"((Tensor x, int dim=-1, str approximate="none", str gate="second") -> Tensor)",
+     boxed<ops::geglu>},
+    {"swiglu", R"((Tensor x, int dim=-1, str gate="second") -> Tensor)", boxed<ops::swiglu>},
+    {"glu",
+     R"((Tensor x, str activation, int dim=-1, str gate="second", float? limit=None,
+         float offset=0.0) -> Tensor)",
+     boxed<ops::glu>},
+    {"act_mul",
+     "(Tensor gate, Tensor value, str activation, float? limit=None, float offset=0.0) -> Tensor",
+     boxed<ops::act_mul>},
+
+    {"_glu_backward",
+     "(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, float offset)"
+     " -> Tensor",
+     boxed<ops::glu_backward>},
+    {"_act_mul_backward",
+     "(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, float offset,"
+     " bool needs_gate, bool needs_value) -> (Tensor, Tensor)",
+     boxed<ops::act_mul_backward>},
+};
+
+std::string cpu_build() { return cpu::isa_name(); }
+
+std::string cuda_build() {
+#ifdef FUSED_OPS_WITH_CUDA
+  return cuda::build_description();
+#else
+  return "";
+#endif
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(fused_ops, library) {
+  for (const Binding& op : kBindings) library.def((std::string(op.name) + op.signature).c_str());
+  library.def("_cpu_build() -> str");
+  library.def("_cuda_build() -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fused_ops, CompositeExplicitAutograd, library) {
+  library.impl("_cpu_build", boxed<cpu_build>);
+  library.impl("_cuda_build", boxed<cuda_build>);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fused_ops, CPU, library) {
+  for (const Binding& op : kBindings) library.impl(op.name, op.kernel);
+}
+
+#ifdef FUSED_OPS_WITH_CUDA
+STABLE_TORCH_LIBRARY_IMPL(fused_ops, CUDA, library) {
+  for (const Binding& op : kBindings) library.impl(op.name, op.kernel);
+}
+#endif
+
+}  // namespace fused_ops

@@ -1,0 +1,67 @@
+// A Loop says which elements of several tensors belong together, in as few axes as possible.
+// It is all that a kernel knows about shapes and strides.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <span>
+#include <vector>
+
+#include "core/types.h"
+
+namespace fused_ops {
+
+constexpr int kMaxOperands = 5;
+
+using Shape = std::vector<int64_t>;
+using ShapeRef = std::span<const int64_t>;
+using Offsets = std::array<int64_t, kMaxOperands>;
+
+struct Buffer {
+  char* data = nullptr;  // Null for an output that nobody needs.
+  DType dtype = DType::kOther;
+  int element_size = 0;
+};
+
+// A tensor without its owner. Strides count elements.
+struct View {
+  Buffer buffer;
+  ShapeRef sizes;
+  ShapeRef strides;
+
+  View advanced(int64_t elements) const {
+    View view = *this;
+    if (buffer.data) view.buffer.data += elements * buffer.element_size;
+    return view;
+  }
+};
+
+struct Axis {
+  int64_t size;
+  Offsets strides;
+};
+
+using Axes = std::vector<Axis>;  // Innermost first.
+
+struct Loop {
+  std::array<Buffer, kMaxOperands> operands;  // Inputs, then outputs.
+  Axes axes;                                  // At least one.
+};
+
+int64_t element_count(ShapeRef sizes);
+int64_t element_count(const Axes& axes);
+
+// Broadcasts the views to `sizes`, and walks the memory of view number `leader` in order.
+Loop make_loop(ShapeRef sizes, std::initializer_list<View> views, int leader);
+
+// The part of a loop in which `axis` runs over [begin, end).
+Loop slice(Loop loop, size_t axis, int64_t begin, int64_t end);
+
+// Whether a view repeats elements when it is broadcast to `sizes`.
+bool is_broadcast(const View& view, ShapeRef sizes);
+
+// Strides of a new dense tensor whose dimensions lie in memory as those of the first view that is
+// not broadcast. src/fused_ops/_layout.py applies the same rule to fake tensors.
+Shape dense_strides(ShapeRef sizes, std::initializer_list<View> views);
+
+}  // namespace fused_ops

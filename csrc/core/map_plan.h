@@ -1,0 +1,26 @@
+// How a loop is cut into GPU launches. It is plain C++, so that it can be tested without a GPU.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "core/loop.h"
+
+namespace fused_ops {
+
+// Whether every operand can be accessed in aligned packs of `width` elements along the first axis.
+// That axis may still end in a part of a pack.
+bool aligns_to(const Loop& loop, int width);
+
+// Whether the loop consists of whole, aligned packs.
+bool packs_into(const Loop& loop, int width);
+
+// Visits pieces that together cover the loop once, and that each suit a 32-bit Indexer.
+// A long ragged row is cut into whole packs of `width` and a remainder.
+void for_each_piece(const Loop& loop, int width, const std::function<void(const Loop&)>& visit);
+
+// Where operands `first` and `first + 1` alternate in memory, the loop with one operand of pairs
+// in their place.
+std::optional<Loop> pair_up(const Loop& loop, int first);
+
+}  // namespace fused_ops

@@ -1,0 +1,75 @@
+// Element types, and the helpers that turn a run-time choice into a template argument.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define FUSED_OPS_INLINE __host__ __device__ __forceinline__
+#else
+#define FUSED_OPS_INLINE inline __attribute__((always_inline))
+#endif
+
+#ifdef __CUDA_ARCH__
+#define FUSED_OPS_NO_UNROLL _Pragma("unroll 1")
+#else
+#define FUSED_OPS_NO_UNROLL
+#endif
+
+namespace fused_ops {
+
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kBool, kOther };
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+// The accuracy that a result needs. 16-bit results use float arithmetic with shorter polynomials.
+enum class Precision { k16, k32, k64 };
+
+template <Precision P>
+using Real = std::conditional_t<P == Precision::k64, double, float>;
+
+template <class T>
+constexpr Precision kPrecisionOf = sizeof(T) == 2   ? Precision::k16
+                                   : sizeof(T) == 4 ? Precision::k32
+                                                    : Precision::k64;
+
+// std::array for host and device.
+template <class T, int N>
+struct Array {
+  static constexpr int kSize = N;
+  T items[N];
+
+  FUSED_OPS_INLINE T& operator[](int i) { return items[i]; }
+  FUSED_OPS_INLINE const T& operator[](int i) const { return items[i]; }
+};
+
+template <class... T>
+struct Types {
+  static constexpr int kSize = sizeof...(T);
+};
+
+// Calls visit<T>() with the list's type number `index`.
+template <class... T, class Visitor>
+void visit_type(Types<T...>, int index, Visitor&& visit) {
+  int position = 0;
+  if (!((position++ == index && (visit.template operator()<T>(), true)) || ...)) {
+    throw std::logic_error("fused_ops: no kernel for this type");
+  }
+}
+
+// Calls visit<T>() with the storage type of a floating-point dtype.
+template <class Visitor>
+void visit_float(DType dtype, Visitor&& visit) {
+  visit_type(Types<Half, BFloat16, float, double>{}, static_cast<int>(dtype), visit);
+}
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace fused_ops

@@ -1,0 +1,85 @@
+// A loop's pointers with their types: loads every input, applies a functor, stores every output.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "core/loop.h"
+#include "kernels/pack.cuh"
+
+namespace fused_ops::cuda {
+
+template <int kIndex, class T, int kWidth>
+struct NumberedPack {
+  Pack<T, kWidth> pack;
+};
+
+template <class Inputs, class Outputs, class = std::make_integer_sequence<int, Inputs::kSize>,
+          class = std::make_integer_sequence<int, Outputs::kSize>>
+struct Operands;
+
+template <class... In, class... Out, int... kIn, int... kOut>
+struct Operands<Types<In...>, Types<Out...>, std::integer_sequence<int, kIn...>,
+                std::integer_sequence<int, kOut...>> {
+  static constexpr int kInputs = sizeof...(In);
+  static constexpr int kOutputs = sizeof...(Out);
+  static constexpr int kCount = kInputs + kOutputs;
+  static constexpr int kInputBytes = (sizeof(In) + ...);
+  static constexpr int kLargestElement = std::max({sizeof(In)..., sizeof(Out)...});
+  static constexpr int kWidest = kPackBytes / kLargestElement;
+
+  // Not const __restrict__: that would let loads move above await_earlier_kernels().
+  char* data[kCount];
+
+  explicit Operands(const Loop& loop) {
+    for (int k = 0; k < kCount; ++k) data[k] = loop.operands[k].data;
+  }
+
+  template <int kWidth>
+  struct Loaded : NumberedPack<kIn, In, kWidth>... {};
+
+  template <int kWidth, class Position>
+  __device__ __forceinline__ Loaded<kWidth> load(const Position& at) const {
+    return {{load_pack<kWidth>(reinterpret_cast<const In*>(data[kIn]) + at[kIn])}...};
+  }
+
+  // The functor's results for each element of the packs.
+  template <int kWidth, class Functor>
+  static __device__ __forceinline__ auto apply(const Functor& functor, const Loaded<kWidth>& in) {
+    const auto element = [&](int i) {
+      return functor(static_cast<const NumberedPack<kIn, In, kWidth>&>(in).pack.get(i)...);
+    };
+    Array<decltype(element(0)), kWidth> results;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) results[i] = element(i);
+    return results;
+  }
+
+  template <int kWidth, class Position, class Results>
+  __device__ __forceinline__ void store(const Position& at, const Results& results) const {
+    (store_output<kWidth, Out, kOut>(at[kInputs + kOut], results), ...);
+  }
+
+ private:
+  template <int kWidth, class T, int kOutput, class Index, class Results>
+  __device__ __forceinline__ void store_output(Index offset, const Results& results) const {
+    T* const base = reinterpret_cast<T*>(data[kInputs + kOutput]);
+    if (kOutputs > 1 && !base) return;
+    store_pack<kWidth>(base + offset, [&](int i) { return results[i][kOutput]; });
+  }
+};
+
+// Calls visit<kWidth>() with the widest pack that `suits`: 16 bytes, 4 bytes or one element.
+template <class Operands, class Suits, class Visitor>
+void visit_width(Suits suits, Visitor&& visit) {
+  constexpr int kWord = 4 / Operands::kLargestElement;
+  if constexpr (Operands::kWidest > 1) {
+    if (suits(Operands::kWidest)) return visit.template operator()<Operands::kWidest>();
+  }
+  if constexpr (kWord > 1) {
+    if (suits(kWord)) return visit.template operator()<kWord>();
+  }
+  visit.template operator()<1>();
+}
+
+}  // namespace fused_ops::cuda

@@ -1,0 +1,25 @@
+// What the rest of the library needs from the CUDA runtime, without its headers.
+#pragma once
+
+#include <string>
+
+namespace fused_ops::cuda {
+
+struct DeviceInfo {
+  int capability;  // 90 for compute capability 9.0.
+  int multiprocessors;
+  bool overlaps_launches;  // Whether our code for this device has programmatic dependent launch.
+};
+
+// `device` must be current.
+const DeviceInfo& device_info(int device);
+
+int current_device();
+
+// The toolkit and the architectures of this build, such as "13.0 for sm_80 sm_90".
+std::string build_description();
+
+// Throws unless `status`, a cudaError_t, is success.
+void check(int status);
+
+}  // namespace fused_ops::cuda

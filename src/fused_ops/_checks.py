@@ -1,0 +1,89 @@
+"""Argument checks for fake tensors and the references. csrc/ops raises the same errors."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from fused_ops._layout import holds
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Combined(NamedTuple):
+    """What two floating-point tensors broadcast and promote to."""
+
+    shape: torch.Size
+    device: torch.device
+    exact: torch.dtype  # Holds the values of both.
+    promoted: torch.dtype  # PyTorch's result type, in which a 0-dim tensor has no say.
+
+
+class Checks:
+    """Knows the operator's name, for its messages."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def fail(self, message: str, error: type[Exception] = ValueError) -> NoReturn:
+        raise error(f"fused_ops.{self.op}: {message}")
+
+    def choice(self, name: str, value: str, choices: Collection[str]) -> None:
+        if value not in choices:
+            listed = ", ".join(f"'{choice}'" for choice in choices)
+            self.fail(f"{name} must be one of {listed}, but got '{value}'")
+
+    def index(self, name: str, index: int, count: int) -> None:
+        if holds(index < -count) or holds(index >= count):
+            self.fail(f"{name} must be in [{-count}, {count - 1}], but got {index}", IndexError)
+
+    def dense(self, name: str, tensor: Tensor) -> None:
+        if tensor.layout != torch.strided:
+            self.fail(f"{name} must have layout torch.strided, but got {tensor.layout}")
+
+    def floating(self, name: str, tensor: Tensor) -> None:
+        self.dense(name, tensor)
+        if tensor.dtype not in FLOAT_DTYPES:
+            self.fail(
+                f"{name} must be float16, bfloat16, float32 or float64, but got {tensor.dtype}"
+            )
+
+    def has_dimensions(self, name: str, tensor: Tensor) -> None:
+        if tensor.dim() == 0:
+            self.fail(f"{name} must have at least one dimension, but got a scalar")
+
+    def clamp(self, limit: float | None, offset: float) -> None:
+        if limit is not None and not limit > 0:
+            self.fail(f"limit must be positive or None, but got {limit:g}")
+        if not math.isfinite(offset):
+            self.fail(f"offset must be finite, but got {offset:g}")
+
+    def packed(self, x: Tensor, dim: int, gate: str) -> None:
+        self.choice("gate", gate, ("second", "first", "even"))
+        self.floating("x", x)
+        self.has_dimensions("x", x)
+        self.index("dim", dim, x.dim())
+        if holds(x.shape[dim] % 2 != 0):
+            self.fail(f"x must have an even size along dim {dim}, but got {x.shape[dim]}")
+
+    def combine(self, first_name: str, first: Tensor, second_name: str, second: Tensor) -> Combined:
+        self.floating(first_name, first)
+        self.floating(second_name, second)
+        both = f"{first_name} and {second_name}"
+        devices = [t.device for t in (first, second) if t.dim() > 0 or t.device.type != "cpu"]
+        if len(set(devices)) > 1:
+            self.fail(f"{both} must be on one device, but got {first.device} and {second.device}")
+        for a, b in zip(reversed(first.shape), reversed(second.shape), strict=False):
+            if holds(a != b) and holds(a != 1) and holds(b != 1):
+                shapes = f"{list(first.shape)} and {list(second.shape)}"
+                self.fail(f"{both} must broadcast together, but got shapes {shapes}")
+        exact = torch.promote_types(first.dtype, second.dtype)
+        sized = [t.dtype for t in (first, second) if t.dim() > 0]
+        return Combined(
+            torch.broadcast_shapes(first.shape, second.shape),
+            devices[0] if devices else first.device,
+            exact,
+            sized[0] if len(sized) == 1 else exact,
+        )

@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+HALVES = [torch.float16, torch.bfloat16]
+FLOATS = [*HALVES, torch.float32, torch.float64]
+
+
+def over_dtypes(dtypes=FLOATS):
+    return pytest.mark.parametrize("dtype", dtypes, ids=lambda d: str(d).removeprefix("torch."))
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def result_and_grads(function, tensors, grad=None):
+    """The result, then each tensor's gradient. The default `grad` depends on the shape alone."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    result = function(*leaves)
+    if grad is None:
+        ramp = torch.arange(result.numel(), device=result.device) % 7 - 2.5
+        grad = ramp.view(result.shape).to(result.dtype)
+    return [result.detach(), *torch.autograd.grad(result, leaves, grad)]
+
+
+def significant_strides(x):
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def run_python(*arguments, **environment):
+    """Runs a new interpreter that can import the tests, and returns what it printed."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,139 @@
+// Checks the code that plans GPU launches against plain nested loops, on random layouts.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+
+#include "core/indexer.h"
+#include "core/map_plan.h"
+
+using namespace fused_ops;
+
+#define EXPECT(condition)                                        \
+  if (!(condition)) {                                            \
+    std::fprintf(stderr, "line %d: " #condition "\n", __LINE__); \
+    std::exit(1);                                                \
+  }
+
+namespace {
+
+constexpr int kOperands = 2, kElementSize = 2, kWidest = 8;
+using Addresses = std::vector<std::array<uintptr_t, kOperands>>;
+
+std::mt19937_64 generator;
+
+int64_t pick(std::initializer_list<int64_t> choices) {
+  return choices.begin()[generator() % choices.size()];
+}
+
+// Nothing is read, so addresses need no memory behind them.
+Buffer buffer_at(int64_t elements) {
+  return {reinterpret_cast<char*>(4096 + elements * kElementSize), DType::kFloat16, kElementSize};
+}
+
+Shape random_strides(const Shape& sizes) {
+  Shape strides(sizes.size());
+  int64_t step = pick({1, 1, 1, 2});
+  for (size_t d = sizes.size(); d-- > 0;) {
+    strides[d] = pick({step, step, step, step, 0, step + (int64_t{1} << 31)});
+    step *= sizes[d] + pick({0, 0, 1, 8});
+  }
+  if (pick({0, 0, 1})) std::ranges::shuffle(strides, generator);
+  return strides;
+}
+
+Addresses by_nested_loops(const Shape& sizes, const std::array<View, kOperands>& views) {
+  Addresses addresses(element_count(sizes));
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    for (int k = 0; k < kOperands; ++k) {
+      int64_t offset = 0, rest = i;
+      for (size_t d = 0; d < sizes.size(); rest /= sizes[d++]) {
+        offset += rest % sizes[d] * views[k].strides[d];
+      }
+      addresses[i][k] = uintptr_t(views[k].buffer.data) + offset * kElementSize;
+    }
+  }
+  return addresses;
+}
+
+// What map_kernel's threads would touch.
+Addresses by_map_plan(const Loop& loop) {
+  Addresses addresses;
+  for_each_piece(loop, kWidest, [&](const Loop& piece) {
+    const int width = packs_into(piece, kWidest) ? kWidest : packs_into(piece, 2) ? 2 : 1;
+    const Indexer<uint32_t, kOperands> indexer(piece.axes, width);
+    for (uint32_t pack = 0; pack < element_count(piece.axes) / width; ++pack) {
+      const auto position = indexer.locate<1>({pack})[0];
+      for (int i = 0; i < width; ++i) {
+        auto& element = addresses.emplace_back();
+        for (int k = 0; k < kOperands; ++k) {
+          element[k] = uintptr_t(piece.operands[k].data) + uint64_t{position[k]} * kElementSize;
+          EXPECT(element[k] % (width * kElementSize) == 0);
+          element[k] += i * kElementSize;
+        }
+      }
+    }
+  });
+  return addresses;
+}
+
+void expect_same(Addresses actual, Addresses expected) {
+  std::ranges::sort(actual);
+  std::ranges::sort(expected);
+  EXPECT(actual == expected);
+}
+
+void check_random_layout() {
+  Shape sizes(pick({0, 1, 2, 2, 3, 4, 11}));
+  for (int64_t& size : sizes) size = sizes.size() > 4 ? 2 : pick({1, 2, 3, 8, 10, 16});
+  const Shape first = random_strides(sizes), second = pick({0, 1}) ? first : random_strides(sizes);
+  const View a{buffer_at(pick({0, 0, 1, 2})), sizes, first}, b{buffer_at(8), sizes, second};
+  expect_same(by_map_plan(make_loop(sizes, {a, b}, pick({0, 1}))), by_nested_loops(sizes, {a, b}));
+}
+
+void check_huge_row() {
+  const Shape sizes{(int64_t{1} << 33) + 5}, strides{1};
+  const View view{buffer_at(0), sizes, strides};
+  const char* next = view.buffer.data;
+  int64_t unpacked = 0;
+  for_each_piece(make_loop(sizes, {view}, 0), kWidest, [&](const Loop& piece) {
+    const int64_t count = element_count(piece.axes);
+    EXPECT(piece.operands[0].data == next && count < int64_t{1} << 31);
+    next += count * kElementSize;
+    if (!packs_into(piece, kWidest)) unpacked += count;
+  });
+  EXPECT(next == view.buffer.data + sizes[0] * kElementSize && unpacked == 5);
+}
+
+void check_pairs() {
+  const Shape sizes{4, 8}, alternating{16, 2}, odd_rows{17, 2};
+  const auto paired = [&](const Shape& strides, int distance) {
+    const View even{buffer_at(0), sizes, strides};
+    return pair_up(make_loop(sizes, {even, even.advanced(distance)}, 0), 0);
+  };
+  EXPECT(packs_into(paired(alternating, 1).value(), 4));
+  EXPECT(!paired(alternating, 2) && !paired(odd_rows, 1));
+}
+
+template <class Index>
+void check_divider() {
+  constexpr Index kLargest = Index(-1) / 2;
+  for (int i = 0; i < 100000; ++i) {
+    const Index divisor = std::max<Index>(1, (generator() & kLargest) >> generator() % 31);
+    const Index multiple = (generator() & kLargest) / divisor * divisor;
+    for (Index n : {Index{0}, multiple, Index((multiple - 1) & kLargest), kLargest}) {
+      EXPECT(Divider<Index>(divisor).divide(n) == n / divisor);
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (int i = 0; i < 3000; ++i) check_random_layout();
+  check_huge_row();
+  check_pairs();
+  check_divider<uint32_t>();
+  check_divider<uint64_t>();
+  std::puts("ok");
+}

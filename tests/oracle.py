@@ -1,0 +1,107 @@
+"""Closed forms in float64, and the bound of docs/accuracy.md. No code is the package's."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+
+class Exact(NamedTuple):
+    value: torch.Tensor
+    slack: torch.Tensor  # The error allowed before the result is rounded.
+
+
+def half_ulp(exact, dtype):
+    info = torch.finfo(dtype)
+    _, exponent = torch.frexp(exact.abs().clamp(info.tiny, info.max))
+    return torch.exp2(exponent.double() - 2) * info.eps
+
+
+def assert_within_bound(actual, exact):
+    value, dtype = exact.value, actual.dtype
+    assert actual.shape == value.shape
+    actual = actual.detach().double()
+    rounding = half_ulp(value, dtype)
+    error, allowed = (actual - value).abs(), rounding + exact.slack
+    overflows = value.abs() + exact.slack >= torch.finfo(dtype).max + rounding
+    fine = torch.where(
+        actual.isinf(), overflows & (actual.sign() == value.sign()), error <= allowed
+    )
+    fine |= (actual == value) | (actual.isnan() & value.isnan())
+    if not fine.all():
+        worst = torch.where(fine, 0, (error / allowed).nan_to_num(math.inf)).argmax()
+        got, want, bound = (t.flatten()[worst].item() for t in (actual, value, allowed))
+        raise AssertionError(
+            f"{(~fine).sum()} of {fine.numel()} elements miss the bound. "
+            f"Element {worst} is {got!r}, not {want!r} ± {bound:.3g}"
+        )
+
+
+def eps(dtype, float32_ulps):
+    if dtype == torch.float32:
+        return float32_ulps * 2.0**-24
+    return 1e-12 if dtype == torch.float64 else 2.0**-14
+
+
+def floor(*multipliers):
+    return 1e-35 * math.prod(m.abs().clamp(min=1) for m in multipliers)
+
+
+def summed(terms, dtype, reduce):
+    """`reduce` applied to exact terms, for a result of this dtype."""
+    accumulation = 1e-12 if dtype == torch.float64 else 2.0**-18
+    return Exact(reduce(terms.value), reduce(terms.slack + accumulation * terms.value.abs()))
+
+
+def _logistic(z, slope):
+    return torch.sigmoid(z), torch.sigmoid(z) * torch.sigmoid(-z) * slope
+
+
+_K = 2 * math.sqrt(2 / math.pi)
+
+# p and p', where the activation is g p(g); the sigmoid is p itself.
+GATES = {
+    "gelu": lambda g: (torch.erfc(-g / 2**0.5) / 2, torch.exp(-g * g / 2) / (2 * math.pi) ** 0.5),
+    "gelu_tanh": lambda g: _logistic(_K * (g + 0.044715 * g**3), _K * (1 + 0.134145 * g * g)),
+    "silu": lambda g: _logistic(g, 1),
+    "quick_gelu": lambda g: _logistic(1.702 * g, 1.702),
+    "relu": lambda g: ((g > 0).double(), torch.zeros_like(g)),
+    "sigmoid": lambda g: _logistic(g, 1),
+}
+
+
+def act_mul(gate, value, grad, activation, limit=None, offset=0.0, dtype=None):
+    """The result, and the terms of the gate's and the value's gradients, for finite inputs."""
+    dtype = dtype or grad.dtype
+    arithmetic = torch.promote_types(dtype, torch.float32)
+    limit, offset = torch.tensor([limit or math.inf, offset], dtype=arithmetic).tolist()
+    gate, value, grad = torch.broadcast_tensors(gate.double(), value.double(), grad.double())
+    g, v = gate.clamp(max=limit), value.clamp(-limit, limit) + offset
+    p, dp = GATES[activation](g)
+    if activation == "sigmoid":
+        act, slope, slope_scale = p, dp, dp
+    else:
+        act, slope, slope_scale = g * p, p + g * dp, p + (g * dp).abs()
+    rarity = 0 if activation == "relu" else (-p.log()).clamp(max=100)
+    tolerance = eps(dtype, 16 + 6 * rarity)
+    value_grad = act * grad * (value.abs() <= limit)
+    return (
+        Exact(act * v, tolerance * (act * v).abs() + floor(v)),
+        Exact(
+            slope * v * grad * (gate <= limit),
+            tolerance * slope_scale * (v * grad).abs() + floor(v, grad),
+        ),
+        Exact(value_grad, tolerance * value_grad.abs() + floor(v, grad)),
+    )
+
+
+def finite_values(dtype, device):
+    """Every finite 16-bit value; for wider types, a dense sweep and a sample of all magnitudes."""
+    if dtype.itemsize == 2:
+        values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    else:
+        any_bits = torch.randint(-(2**31), 2**31, (2**15,), dtype=torch.int32).view(torch.float32)
+        sweeps = [(2 * torch.rand(2**16, dtype=dtype) - 1) * reach for reach in (2, 15, 110)]
+        values = torch.cat([any_bits.to(dtype), *sweeps])
+    values = values[values.isfinite()]
+    return values[: len(values) // 8 * 8].to(device)

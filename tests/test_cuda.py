@@ -1,0 +1,125 @@
+"""Streams, graphs, devices and memory."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cases import BINARY_CASES, over_cases
+from helpers import assert_same, result_and_grads
+
+from fused_ops import act_mul, geglu
+
+LARGE = (2048, 4096)
+
+
+def captured(function):
+    """A CUDA graph of the function, and the tensors that its replays fill."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
+@over_cases()
+def test_graph_replays_on_new_data(gpu, case):
+    tensors = [torch.zeros(LARGE, device=gpu) for _ in range(case.arity)]
+    graph, results = captured(lambda: result_and_grads(case, tensors))
+    for _ in range(3):
+        for tensor in tensors:
+            tensor.normal_()
+        graph.replay()
+        assert_same(results, result_and_grads(case, tensors))
+
+
+@over_cases()
+def test_two_streams_at_once(gpu, case):
+    inputs = [case.inputs(gpu, LARGE, torch.bfloat16) for _ in range(2)]
+    expected = [result_and_grads(case, tensors) for tensors in inputs]
+    streams = [torch.cuda.Stream() for _ in inputs]
+    torch.cuda.synchronize()
+    rounds = [[] for _ in range(10)]
+    for results in rounds:
+        for stream, tensors in zip(streams, inputs, strict=True):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(200_000)  # On another stream, the operator would run too early.
+                results.append(result_and_grads(case, [tensor.clone() for tensor in tensors]))
+    torch.cuda.synchronize()
+    assert_same(rounds, [expected] * len(rounds))
+
+
+@over_cases()
+@pytest.mark.parametrize("shape", [(2, 64), (64, 2 * 1371), LARGE])
+def test_waits_for_the_kernel_before(gpu, case, shape):
+    """Our kernels let the next one start early, so they are the hardest producers to follow."""
+    seeds = [torch.randn(shape, device=gpu) for _ in range(8)]
+
+    def chain(pause):
+        results = []
+        for seed in seeds:
+            produced = act_mul(seed, seed, "sigmoid")
+            pause()
+            results.append(case(*(produced, seed)[: case.arity]))
+            pause()
+        return results
+
+    graph, results = captured(lambda: chain(lambda: None))
+    for seed in seeds:
+        seed.normal_()
+    graph.replay()
+    expected = chain(torch.cuda.synchronize)
+    assert_same(results, expected)
+    assert_same(chain(lambda: None), expected)
+
+
+@over_cases()
+def test_new_thread(gpu, case):
+    tensors = case.inputs(gpu)
+    expected = case(*tensors)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(case, *tensors).result(), expected)
+
+
+@over_cases()
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 512:], lambda x: x.T])
+def test_inputs_are_read_in_place(gpu, case, view):
+    tensors = [view(tensor) for tensor in case.inputs(gpu, (1024, 1024))]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = case(*tensors)
+    assert torch.cuda.max_memory_allocated() - before < result.nbytes + tensors[0].nbytes / 4
+
+
+@over_cases()
+def test_gpu_that_is_not_current(gpu, case):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    tensors = case.inputs("cuda:1")
+    assert_same(case(*tensors).to("cuda:0"), case(*(tensor.to("cuda:0") for tensor in tensors)))
+    assert torch.cuda.current_device() == 0
+
+
+@over_cases(BINARY_CASES)
+def test_two_devices_are_an_error(gpu, case):
+    a, b = case.inputs(gpu)
+    with pytest.raises(ValueError, match="must be on one device, but got cuda:0 and cpu"):
+        case(a, b.cpu())
+    with pytest.raises(ValueError, match="must be on one device, but got cpu and cuda:0"):
+        case(a.cpu(), b)
+
+
+@over_cases(BINARY_CASES)
+def test_cpu_scalar_joins_a_gpu_tensor(gpu, case):
+    x, scalar = case.inputs(gpu)[0], torch.tensor(0.75)
+    for function in (case, lambda a, b: case(b, a)):
+        expected = result_and_grads(function, [x, scalar.to(gpu)])
+        assert_same(result_and_grads(function, [x, scalar]), [*expected[:2], expected[2].cpu()])
+    graph, result = captured(lambda: case(x, scalar))
+    graph.replay()
+    assert_same(result, case(x, scalar))
+
+
+def test_out_of_memory(gpu):
+    x = torch.ones(1, 2**20, device=gpu)
+    with pytest.raises(RuntimeError, match=r"CUDA out of memory\."):
+        geglu(x.expand(2**22, -1))
+    assert geglu(x).isfinite().all()

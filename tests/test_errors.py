@@ -1,0 +1,91 @@
+"""Bad input gets the same clear error from real tensors, fake ones and the reference."""
+
+import math
+
+import pytest
+import torch
+from cases import over_cases
+from torch._subclasses import FakeTensorMode
+
+from fused_ops import geglu
+
+ops = torch.ops.fused_ops
+ACTIVATIONS = "'gelu', 'gelu_tanh', 'silu', 'quick_gelu', 'relu', 'sigmoid'"
+FLOATS = "must be float16, bfloat16, float32 or float64, but got"
+
+# Each call takes a float32 tensor of shape (4, 6).
+BAD_CALLS = {
+    "geglu: x must have an even size along dim -1, but got 5": lambda x: ops.geglu(x[:, :5]),
+    "swiglu: x must have an even size along dim 0, but got 3": lambda x: ops.swiglu(x[:3], 0),
+    "geglu: x must have at least one dimension, but got a scalar": lambda x: ops.geglu(x[0, 0]),
+    "geglu: dim must be in [-2, 1], but got 2": lambda x: ops.geglu(x, 2),
+    "glu: dim must be in [-2, 1], but got -3": lambda x: ops.glu(x, "relu", -3),
+    f"geglu: x {FLOATS} torch.int64": lambda x: ops.geglu(x.long()),
+    f"swiglu: x {FLOATS} torch.complex64": lambda x: ops.swiglu(x.cfloat()),
+    "geglu: approximate must be one of 'none', 'tanh', but got 'erf'": (
+        lambda x: ops.geglu(x, approximate="erf")
+    ),
+    "swiglu: gate must be one of 'second', 'first', 'even', but got 'odd'": (
+        lambda x: ops.swiglu(x, gate="odd")
+    ),
+    f"glu: activation must be one of {ACTIVATIONS}, but got 'swish'": lambda x: ops.glu(x, "swish"),
+    f"glu: activation must be one of {ACTIVATIONS}, but got ''": lambda x: ops.glu(x[:0], ""),
+    "glu: limit must be positive or None, but got 0": lambda x: ops.glu(x, "relu", limit=0.0),
+    "act_mul: limit must be positive or None, but got nan": (
+        lambda x: ops.act_mul(x, x, "relu", math.nan)
+    ),
+    "act_mul: offset must be finite, but got -inf": (
+        lambda x: ops.act_mul(x, x, "relu", offset=-math.inf)
+    ),
+    f"act_mul: value {FLOATS} torch.bool": lambda x: ops.act_mul(x, x > 0, "relu"),
+    "act_mul: gate and value must broadcast together, but got shapes [4, 6] and [4]": (
+        lambda x: ops.act_mul(x, x[:, 0], "relu")
+    ),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_message(device, message):
+    call = BAD_CALLS[message]
+    x = torch.randn(4, 6, device=device)
+
+    def with_fake_tensors():
+        with FakeTensorMode() as mode:
+            call(mode.from_tensor(x))
+
+    for attempt in (
+        lambda: call(x),
+        lambda: call(x.clone().requires_grad_()),
+        lambda: torch.func.vjp(call, x),
+        lambda: torch.vmap(call)(x[None]),
+        with_fake_tensors,
+    ):
+        with pytest.raises(IndexError if "must be in [-" in message else ValueError) as caught:
+            attempt()
+        assert str(caught.value) == f"fused_ops.{message}"
+    assert geglu(x).isfinite().all()
+
+
+@over_cases()
+def test_sparse_input(device, case):
+    arguments = case.arguments(*case.inputs(device))
+    with pytest.raises(ValueError, match=r"must have layout torch\.strided"):
+        case.op(arguments[0].to_sparse(), *arguments[1:])
+
+
+def test_none_in_place_of_a_tensor(device):
+    with pytest.raises((ValueError, RuntimeError), match="None"):
+        ops.act_mul(torch.ones(2, device=device), None, "relu")
+
+
+def test_freed_storage(device):
+    x = torch.ones(4, 6, device=device)
+    x.untyped_storage().resize_(0)  # As FSDP does to parameters between uses.
+    with pytest.raises((ValueError, RuntimeError), match=r"storage has been freed|not allocated"):
+        geglu(x)
+
+
+def test_backward_checks_its_gradient(device):
+    x = torch.ones(4, 6, device=device)
+    with pytest.raises(ValueError, match=r"grad must have shape \[4, 3\]"):
+        ops._glu_backward(x, x, "relu", -1, "first", None, 0.0)

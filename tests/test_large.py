@@ -1,0 +1,58 @@
+"""Indices and strides beyond 32 bits."""
+
+import fcntl
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from cases import over_cases
+from helpers import assert_same, result_and_grads
+
+from fused_ops import act_mul, glu
+
+GIB = 2**30
+
+
+@pytest.fixture
+def roomy_gpu(gpu):
+    """The GPU, to one test at a time across pytest's workers."""
+    if torch.cuda.get_device_properties(gpu).total_memory < 40 * GIB:
+        pytest.skip("needs a GPU with 40 GiB")
+    with Path(tempfile.gettempdir(), "fused_ops_large_tests.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield gpu
+        torch.cuda.empty_cache()
+
+
+def assert_as_in_pieces(function, tensors):
+    """Runs a function that treats rows alone on everything, then on a few rows at a time."""
+    grad = torch.randn_like(function(*tensors))
+    assert grad.numel() > 2**31
+    whole = result_and_grads(function, tensors, grad)
+    for piece_grad, *pieces in zip(*(t.chunk(37) for t in (grad, *tensors, *whole)), strict=True):
+        expected = result_and_grads(function, pieces[: len(tensors)], piece_grad)
+        assert all(map(torch.equal, pieces[len(tensors) :], expected))
+
+
+@pytest.mark.parametrize(("gate", "width"), [("second", 28672), ("even", 28672), ("first", 28674)])
+def test_packed_over_2_31_outputs(roomy_gpu, gate, width):
+    x = torch.randn(149911, width, dtype=torch.bfloat16, device=roomy_gpu)
+    assert_as_in_pieces(lambda x: glu(x, "gelu", gate=gate), [x])
+
+
+def test_act_mul_over_2_31_elements(roomy_gpu):
+    gate, value = (torch.randn(2**31 + 77, dtype=torch.float16, device=roomy_gpu) for _ in "gv")
+    assert_as_in_pieces(lambda g, v: act_mul(g, v, "silu"), [gate, value])
+
+
+@over_cases()
+def test_offsets_over_2_32(device, case, request):
+    if device == "cuda":
+        request.getfixturevalue("roomy_gpu")
+    # On the CPU, memory that is never touched costs nothing.
+    storage = torch.empty(2**32 + 256, dtype=torch.bfloat16, device=device)
+    x = storage.as_strided((2, 64), (2**32 + 64, 1)).copy_(torch.randn(2, 64))
+    tensors = [x, *case.inputs(device, x.shape, x.dtype)[1:]]
+    expected = result_and_grads(case, [tensor.contiguous() for tensor in tensors])
+    assert_same(result_and_grads(case, tensors), expected)
