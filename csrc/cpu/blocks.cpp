@@ -8,6 +8,9 @@
 namespace fused_ops::cpu {
 namespace {
 
+// Rows of this length fill the vector units well enough to get blocks of their own.
+constexpr int kLongRun = 256;
+
 // Calls move(i, offset) for i below `count`. The common strides get vector code of their own.
 template <class Move>
 void for_each_offset(int count, int64_t stride, Move move) {
@@ -48,7 +51,7 @@ bool Blocks::next() {
     size_ += count;
     remaining_ -= count;
     advance(count);
-    if (row >= kBlock / 2) break;  // A single run can be used in place.
+    if (row >= kLongRun) break;  // A single run can be used in place.
   }
   return size_ > 0;
 }

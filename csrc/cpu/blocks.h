@@ -6,7 +6,7 @@
 
 namespace fused_ops::cpu {
 
-constexpr int kBlock = 256;
+constexpr int kBlock = 1024;
 
 // Arrays are readable in whole groups of this many elements, so no loop needs a scalar remainder,
 // whose rounding could differ.

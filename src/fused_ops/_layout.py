@@ -1,6 +1,7 @@
 """The strides of results, for fake tensors. The rule is that of csrc/core/loop.h."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,8 @@ def dense_strides(
                 inner_first[i - 1], inner_first[i] = inner_first[i], inner_first[i - 1]
                 i -= 1
         break
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step: Any = 1  # Symbolic under torch.compile.
     for dim in inner_first:
         strides[dim] = step
         step *= torch.sym_max(shape[dim], 1)

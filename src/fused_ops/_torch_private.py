@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 Overload = torch._ops.OpOverload
 
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 in_func_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # From `is_grads_batched=True`.
@@ -22,12 +22,12 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
     # Looking costs microseconds, so look only inside a dual level. torch.compile opens levels
     # without recording them, but it first traces with tensor subclasses: once that has shown us a
     # tangent, always look.
-    level_is_known = forward_ad._current_level >= 0
-    if not (level_is_known or _traced_a_tangent or type(args[0]) is not torch.Tensor):
+    subclass = type(args[0]) is not torch.Tensor
+    if not (subclass or _traced_a_tangent or forward_ad._current_level >= 0):
         return False
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.layout == torch.strided]
     found = any(torch._unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
-    if found and torch.compiler.is_compiling():
+    if found and subclass:
         _traced_a_tangent = True
     return found
 

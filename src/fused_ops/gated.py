@@ -82,9 +82,9 @@ def _register_packed(name: str, as_glu: Callable[..., GluOptions]) -> None:
         return [torch.ops.fused_ops._glu_backward.default(grad, x, *as_glu(*options))]
 
     def batched(in_dims: Sequence[int], x: Tensor, *options: Any) -> Tensor:
-        activation, dim, *rest = as_glu(*options)
+        activation, dim, gate, limit, offset = as_glu(*options)
         x = x.movedim(in_dims[0], 0)
-        return glu(x, activation, dim + (dim >= 0), *rest)
+        return glu(x, activation, dim + (dim >= 0), gate, limit, offset)
 
     register(Operator(name, fake, getattr(reference, name), backward, batched))
 
