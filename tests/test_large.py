@@ -14,14 +14,17 @@ from fused_ops import act_mul, glu
 GIB = 2**30
 
 
-@pytest.fixture
-def roomy_gpu(gpu):
-    """The GPU, to one test at a time across pytest's workers."""
-    if torch.cuda.get_device_properties(gpu).total_memory < 40 * GIB:
+@pytest.fixture(autouse=True)
+def room(request):
+    """Gives the GPU to one of these tests at a time, across pytest's workers."""
+    if "cuda" not in request.node.callspec.params.values():
+        yield
+        return
+    if torch.cuda.get_device_properties().total_memory < 40 * GIB:
         pytest.skip("needs a GPU with 40 GiB")
     with Path(tempfile.gettempdir(), "fused_ops_large_tests.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        yield gpu
+        yield
         torch.cuda.empty_cache()
 
 
@@ -36,20 +39,18 @@ def assert_as_in_pieces(function, tensors):
 
 
 @pytest.mark.parametrize(("gate", "width"), [("second", 28672), ("even", 28672), ("first", 28674)])
-def test_packed_over_2_31_outputs(roomy_gpu, gate, width):
-    x = torch.randn(149911, width, dtype=torch.bfloat16, device=roomy_gpu)
+def test_packed_over_2_31_outputs(gpu, gate, width):
+    x = torch.randn(149911, width, dtype=torch.bfloat16, device=gpu)
     assert_as_in_pieces(lambda x: glu(x, "gelu", gate=gate), [x])
 
 
-def test_act_mul_over_2_31_elements(roomy_gpu):
-    gate, value = (torch.randn(2**31 + 77, dtype=torch.float16, device=roomy_gpu) for _ in "gv")
+def test_act_mul_over_2_31_elements(gpu):
+    gate, value = (torch.randn(2**31 + 77, dtype=torch.float16, device=gpu) for _ in "gv")
     assert_as_in_pieces(lambda g, v: act_mul(g, v, "silu"), [gate, value])
 
 
 @over_cases()
-def test_offsets_over_2_32(device, case, request):
-    if device == "cuda":
-        request.getfixturevalue("roomy_gpu")
+def test_offsets_over_2_32(device, case):
     # On the CPU, memory that is never touched costs nothing.
     storage = torch.empty(2**32 + 256, dtype=torch.bfloat16, device=device)
     x = storage.as_strided((2, 64), (2**32 + 64, 1)).copy_(torch.randn(2, 64))

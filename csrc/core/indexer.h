@@ -54,15 +54,15 @@ class Indexer {
     }
   }
 
-  template <int N>
-  FUSED_OPS_INLINE Array<Position, N> locate(Array<Index, N> indices) const {
-    Array<Position, N> positions{};
-    add_level(levels_[0], indices, positions);
-    // Most loops have two axes, so the second is not worth a branch.
-    descend(levels_[1], indices, positions);
+  FUSED_OPS_INLINE Position locate(Index index) const {
+    Position position{};
+    add_level(levels_[0], index, position);
+    // Most loops have two axes, and a 32-bit division is not worth a branch.
+    constexpr int kAlways = sizeof(Index) == 4 ? 2 : 1;
+    if constexpr (kAlways == 2) descend(levels_[1], index, position);
     FUSED_OPS_NO_UNROLL
-    for (int d = 2; d < rank_; ++d) descend(levels_[d], indices, positions);
-    return positions;
+    for (int d = kAlways; d < rank_; ++d) descend(levels_[d], index, position);
+    return position;
   }
 
  private:
@@ -71,19 +71,13 @@ class Indexer {
     Position steps;
   };
 
-  template <int N>
-  static FUSED_OPS_INLINE void add_level(const Level& level, const Array<Index, N>& quotients,
-                                         Array<Position, N>& positions) {
-    for (int i = 0; i < N; ++i) {
-      for (int k = 0; k < kOperands; ++k) positions[i][k] += quotients[i] * level.steps[k];
-    }
+  static FUSED_OPS_INLINE void add_level(const Level& level, Index quotient, Position& position) {
+    for (int k = 0; k < kOperands; ++k) position[k] += quotient * level.steps[k];
   }
 
-  template <int N>
-  static FUSED_OPS_INLINE void descend(const Level& level, Array<Index, N>& quotients,
-                                       Array<Position, N>& positions) {
-    for (int i = 0; i < N; ++i) quotients[i] = level.inner_size.divide(quotients[i]);
-    add_level(level, quotients, positions);
+  static FUSED_OPS_INLINE void descend(const Level& level, Index& quotient, Position& position) {
+    quotient = level.inner_size.divide(quotient);
+    add_level(level, quotient, position);
   }
 
   int rank_;

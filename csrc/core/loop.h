@@ -21,6 +21,7 @@ struct Buffer {
   char* data = nullptr;  // Null for an output that nobody needs.
   DType dtype = DType::kOther;
   int element_size = 0;
+  bool uniform = false;  // The kernel takes one element of it for a whole pack.
 };
 
 // A tensor without its owner. Strides count elements.

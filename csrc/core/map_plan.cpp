@@ -26,7 +26,8 @@ bool fits_32_bits(const Loop& loop) {
 bool aligns_to(const Loop& loop, int width) {
   for (int k = 0; k < kMaxOperands; ++k) {
     const Buffer& operand = loop.operands[k];
-    if (!operand.data) continue;
+    if (!operand.data || (operand.uniform && loop.axes[0].strides[k] == 0)) continue;
+    if (operand.uniform && width > 1) return false;
     if (reinterpret_cast<uintptr_t>(operand.data) % (width * operand.element_size)) return false;
     if (width > 1 && loop.axes[0].strides[k] != 1) return false;
     for (size_t d = 1; d < loop.axes.size(); ++d) {
@@ -60,6 +61,25 @@ void for_each_piece(const Loop& loop, int width, const std::function<void(const 
   } else {
     visit(loop);
   }
+}
+
+Segments::Segments(const Loop& loop, int width, int count) : axes(loop.axes) {
+  const auto packs = [&](size_t d) { return axes[d].size / (d == 0 ? width : 1); };
+  size_t longest = 0;
+  for (size_t d = 1; d < axes.size(); ++d) {
+    if (packs(d) >= packs(longest)) longest = d;
+  }
+  int64_t length = ceil_div(packs(longest), count);
+  // Starting on a round number keeps a warp's accesses aligned, where that adds little overlap.
+  if (count > 1 && length >= 100 * kWarpSize) length = ceil_div(length, kWarpSize) * kWarpSize;
+  cut_ = axes[longest];
+  length_ = axes[longest].size = length * (longest == 0 ? width : 1);
+}
+
+Offsets Segments::start(int segment) const {
+  Offsets offsets = cut_.strides;
+  for (int64_t& offset : offsets) offset *= std::min(segment * length_, cut_.size - length_);
+  return offsets;
 }
 
 std::optional<Loop> pair_up(const Loop& loop, int first) {

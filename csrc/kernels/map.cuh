@@ -10,56 +10,63 @@ namespace fused_ops::cuda {
 
 constexpr int kMapThreads = 256;
 
-// A thread needs about this many bytes in flight to keep the memory busy, so with narrow packs it
-// takes several.
-constexpr int kMapBytesPerThread = 32;
-
+// About 32 bytes in flight for each thread keep the memory busy.
 template <class Operands, int kWidth>
-constexpr int kMapPacks =
-    std::min<int>(8, ceil_div(kMapBytesPerThread, kWidth* Operands::kInputBytes));
+constexpr int kMapSegments = packs_for<Operands>(32, kWidth);
 
-template <int kWidth, class Operands, class Functor>
+// The work of one launch: thread i takes the pack at indexer.locate(i) in each segment.
+template <class Operands, int kSegments>
+struct MapWork {
+  uint32_t threads;
+  Operands segments[kSegments];
+  Indexer<uint32_t, Operands::kCount> indexer;
+
+  // `piece` comes from for_each_piece, and packs into `width`.
+  MapWork(const Loop& piece, int width) : MapWork(piece, width, {piece, width, kSegments}) {}
+
+  Grid grid() const { return {uint32_t(ceil_div(threads, kMapThreads)), kMapThreads}; }
+
+ private:
+  MapWork(const Loop& piece, int width, const Segments& cut)
+      : threads(element_count(cut.axes) / width), indexer(cut.axes, width) {
+    for (int s = 0; s < kSegments; ++s) segments[s] = Operands::of(piece) + cut.start(s);
+  }
+};
+
+template <int kWidth, int kSegments, class Operands, class Functor>
 __global__ __launch_bounds__(kMapThreads) void map_kernel(
-    const Functor functor, const Operands operands, const uint32_t pack_count,
-    const __grid_constant__ Indexer<uint32_t, Operands::kCount> indexer) {
-  constexpr int kPacks = kMapPacks<Operands, kWidth>;
-  const uint32_t first = blockIdx.x * (kMapThreads * kPacks) + threadIdx.x;
-  if (first >= pack_count) return;
-
-  // Packs past the end read the last one again, which spares the loads a branch.
-  Array<uint32_t, kPacks> indices{first};
-#pragma unroll
-  for (int p = 1; p < kPacks; ++p) indices[p] = min(first + p * kMapThreads, pack_count - 1);
-  const auto positions = indexer.locate(indices);
+    const Functor functor, const __grid_constant__ MapWork<Operands, kSegments> work) {
+  const uint32_t thread = blockIdx.x * kMapThreads + threadIdx.x;
+  if (thread >= work.threads) return;
+  const auto position = work.indexer.locate(thread);
 
   await_earlier_kernels();
-  typename Operands::template Loaded<kWidth> inputs[kPacks];
+  typename Operands::template Loaded<kWidth> inputs[kSegments];
 #pragma unroll
-  for (int p = 0; p < kPacks; ++p) inputs[p] = operands.template load<kWidth>(positions[p]);
+  for (int s = 0; s < kSegments; ++s) {
+    inputs[s] = (work.segments[s] + position).template load<kWidth>();
+  }
 #pragma unroll
-  for (int p = 0; p < kPacks; ++p) {
-    const auto results = Operands::template apply<kWidth>(functor, inputs[p]);
-    if (first + p * kMapThreads < pack_count) {
-      operands.template store<kWidth>(positions[p], results);
-    }
+  for (int s = 0; s < kSegments; ++s) {
+    const auto results = Operands::template apply<kWidth>(functor, inputs[s]);
+    (work.segments[s] + position).template store<kWidth>(results);
   }
 }
 
-// `piece` comes from for_each_piece, and packs into kWidth.
 template <int kWidth, class Operands, class Functor>
 void launch_map(Gpu gpu, const Loop& piece, const Functor& functor) {
-  const uint32_t pack_count = element_count(piece.axes) / kWidth;
-  const uint32_t blocks = ceil_div(pack_count, kMapThreads * kMapPacks<Operands, kWidth>);
-  launch(gpu, map_kernel<kWidth, Operands, Functor>, {blocks, kMapThreads}, functor,
-         Operands(piece), pack_count, Indexer<uint32_t, Operands::kCount>(piece.axes, kWidth));
+  constexpr int kSegments = kMapSegments<Operands, kWidth>;
+  const MapWork<Operands, kSegments> work(piece, kWidth);
+  launch(gpu, map_kernel<kWidth, kSegments, Operands, Functor>, work.grid(), functor, work);
 }
 
 template <class Operands, class Functor>
-void map(Gpu gpu, const Loop& loop, const Functor& functor) {
-  for_each_piece(loop, Operands::kWidest, [&](const Loop& piece) {
+void map(Gpu gpu, Loop loop, const Functor& functor) {
+  const auto run = [&](const Loop& piece) {
     visit_width<Operands>([&](int width) { return packs_into(piece, width); },
                           [&]<int kWidth>() { launch_map<kWidth, Operands>(gpu, piece, functor); });
-  });
+  };
+  for_each_piece(Operands::with_uniform_marked(std::move(loop)), Operands::kWidest, std::ref(run));
 }
 
 // Runs the loop only if all of it packs into 16 bytes, and says whether it did. It compiles one
@@ -68,7 +75,8 @@ template <class Operands, class Functor>
 bool map_if_packed(Gpu gpu, const Loop& loop, const Functor& functor) {
   constexpr int kWidth = Operands::kWidest;
   std::vector<Loop> pieces;
-  for_each_piece(loop, kWidth, [&](const Loop& piece) { pieces.push_back(piece); });
+  for_each_piece(Operands::with_uniform_marked(loop), kWidth,
+                 [&](const Loop& piece) { pieces.push_back(piece); });
   for (const Loop& piece : pieces) {
     if (!packs_into(piece, kWidth)) return false;
   }

@@ -24,23 +24,36 @@ struct Operands<Types<In...>, Types<Out...>, std::integer_sequence<int, kIn...>,
   static constexpr int kInputs = sizeof...(In);
   static constexpr int kOutputs = sizeof...(Out);
   static constexpr int kCount = kInputs + kOutputs;
-  static constexpr int kInputBytes = (sizeof(In) + ...);
-  static constexpr int kLargestElement = std::max({sizeof(In)..., sizeof(Out)...});
+  static constexpr int kInputBytes = ((kIsUniform<In> ? 0 : sizeof(In)) + ...);
+  static constexpr int kLargestElement =
+      std::max({(kIsUniform<In> ? 1 : sizeof(In))..., sizeof(Out)...});
   static constexpr int kWidest = kPackBytes / kLargestElement;
 
   // Not const __restrict__: that would let loads move above await_earlier_kernels().
   char* data[kCount];
 
-  explicit Operands(const Loop& loop) {
-    for (int k = 0; k < kCount; ++k) data[k] = loop.operands[k].data;
+  static Operands of(const Loop& loop) {
+    return {{loop.operands[kIn].data..., loop.operands[kInputs + kOut].data...}};
+  }
+
+  static Loop with_uniform_marked(Loop loop) {
+    ((loop.operands[kIn].uniform = kIsUniform<In>), ...);
+    return loop;
+  }
+
+  // Moves each pointer on by its offset, in elements. A null output has no strides, so stays null.
+  template <class Position>
+  FUSED_OPS_INLINE Operands operator+(const Position& by) const {
+    return {{data[kIn] + by[kIn] * sizeof(In)...,
+             data[kInputs + kOut] + by[kInputs + kOut] * sizeof(Out)...}};
   }
 
   template <int kWidth>
   struct Loaded : NumberedPack<kIn, In, kWidth>... {};
 
-  template <int kWidth, class Position>
-  __device__ __forceinline__ Loaded<kWidth> load(const Position& at) const {
-    return {{load_pack<kWidth>(reinterpret_cast<const In*>(data[kIn]) + at[kIn])}...};
+  template <int kWidth>
+  __device__ __forceinline__ Loaded<kWidth> load() const {
+    return {{load_pack<kWidth>(reinterpret_cast<const In*>(data[kIn]))}...};
   }
 
   // The functor's results for each element of the packs.
@@ -55,19 +68,25 @@ struct Operands<Types<In...>, Types<Out...>, std::integer_sequence<int, kIn...>,
     return results;
   }
 
-  template <int kWidth, class Position, class Results>
-  __device__ __forceinline__ void store(const Position& at, const Results& results) const {
-    (store_output<kWidth, Out, kOut>(at[kInputs + kOut], results), ...);
+  template <int kWidth, class Results>
+  __device__ __forceinline__ void store(const Results& results) const {
+    (store_output<kWidth, Out, kOut>(results), ...);
   }
 
  private:
-  template <int kWidth, class T, int kOutput, class Index, class Results>
-  __device__ __forceinline__ void store_output(Index offset, const Results& results) const {
-    T* const base = reinterpret_cast<T*>(data[kInputs + kOutput]);
-    if (kOutputs > 1 && !base) return;
-    store_pack<kWidth>(base + offset, [&](int i) { return results[i][kOutput]; });
+  template <int kWidth, class T, int kOutput, class Results>
+  __device__ __forceinline__ void store_output(const Results& results) const {
+    T* const address = reinterpret_cast<T*>(data[kInputs + kOutput]);
+    if (kOutputs > 1 && !address) return;
+    store_pack<kWidth>(address, [&](int i) { return results[i][kOutput]; });
   }
 };
+
+// How many packs a thread must load at once to have `bytes` in flight.
+template <class Operands>
+constexpr int packs_for(int bytes, int width) {
+  return std::min<int>(8, ceil_div(bytes, width * Operands::kInputBytes));
+}
 
 // Calls visit<kWidth>() with the widest pack that `suits`: 16 bytes, 4 bytes or one element.
 template <class Operands, class Suits, class Visitor>

@@ -17,6 +17,17 @@ struct Pair {
   T first, second;
 };
 
+// An input that does not change along a pack, so that one element is loaded for all of it.
+template <class T>
+struct Uniform {
+  T element;
+};
+
+template <class T>
+constexpr bool kIsUniform = false;
+template <class T>
+constexpr bool kIsUniform<Uniform<T>> = true;
+
 template <class T>
 constexpr bool kIs16BitFloat = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 
@@ -88,6 +99,13 @@ struct Pack<Pair<T>, kWidth> {
   }
 };
 
+template <class T, int kWidth>
+struct Pack<Uniform<T>, kWidth> {
+  Pack<T, 1> one;
+
+  __device__ __forceinline__ auto get(int) const { return one.get(0); }
+};
+
 // Moving a pack as a built-in type keeps the compiler from splitting the access.
 template <int kBytes>
 using Bits = std::conditional_t<
@@ -98,19 +116,23 @@ using Bits = std::conditional_t<
 
 template <int kWidth, class T>
 __device__ __forceinline__ Pack<T, kWidth> load_pack(const T* address) {
-  const auto bits = *reinterpret_cast<const Bits<sizeof(T) * kWidth>*>(address);
   Pack<T, kWidth> pack;
+  const auto bits = *reinterpret_cast<const Bits<sizeof(pack)>*>(address);
   memcpy(&pack, &bits, sizeof(pack));
   return pack;
 }
 
 template <int kWidth, class T, class Make>
 __device__ __forceinline__ void store_pack(T* address, Make make) {
-  Pack<T, kWidth> pack;
-  pack.fill(make);
-  Bits<sizeof(pack)> bits;
-  memcpy(&bits, &pack, sizeof(pack));
-  *reinterpret_cast<decltype(bits)*>(address) = bits;
+  constexpr int kAtOnce = sizeof(T) * kWidth > kPackBytes ? kPackBytes / sizeof(T) : kWidth;
+#pragma unroll
+  for (int first = 0; first < kWidth; first += kAtOnce) {
+    Pack<T, kAtOnce> pack;
+    pack.fill([&](int i) { return make(first + i); });
+    Bits<sizeof(pack)> bits;
+    memcpy(&bits, &pack, sizeof(pack));
+    *reinterpret_cast<decltype(bits)*>(address + first) = bits;
+  }
 }
 
 }  // namespace fused_ops::cuda

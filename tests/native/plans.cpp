@@ -61,15 +61,16 @@ Addresses by_map_plan(const Loop& loop) {
   Addresses addresses;
   for_each_piece(loop, kWidest, [&](const Loop& piece) {
     const int width = packs_into(piece, kWidest) ? kWidest : packs_into(piece, 2) ? 2 : 1;
-    const Indexer<uint32_t, kOperands> indexer(piece.axes, width);
-    for (uint32_t pack = 0; pack < element_count(piece.axes) / width; ++pack) {
-      const auto position = indexer.locate<1>({pack})[0];
-      for (int i = 0; i < width; ++i) {
+    const Segments segments(piece, width, kWidest / width);
+    const Indexer<uint32_t, kOperands> indexer(segments.axes, width);
+    for (uint32_t thread = 0; thread < element_count(segments.axes) / width; ++thread) {
+      for (int i = 0; i < kWidest; ++i) {
         auto& element = addresses.emplace_back();
         for (int k = 0; k < kOperands; ++k) {
-          element[k] = uintptr_t(piece.operands[k].data) + uint64_t{position[k]} * kElementSize;
+          const int64_t offset = segments.start(i / width)[k] + indexer.locate(thread)[k];
+          element[k] = uintptr_t(piece.operands[k].data) + offset * kElementSize;
           EXPECT(element[k] % (width * kElementSize) == 0);
-          element[k] += i * kElementSize;
+          element[k] += i % width * kElementSize;
         }
       }
     }
@@ -77,9 +78,12 @@ Addresses by_map_plan(const Loop& loop) {
   return addresses;
 }
 
+// Segments may overlap, so repeats do not count.
 void expect_same(Addresses actual, Addresses expected) {
-  std::ranges::sort(actual);
-  std::ranges::sort(expected);
+  for (Addresses* addresses : {&actual, &expected}) {
+    std::ranges::sort(*addresses);
+    addresses->erase(std::unique(addresses->begin(), addresses->end()), addresses->end());
+  }
   EXPECT(actual == expected);
 }
 
