@@ -1,10 +1,12 @@
 """The benchmarks and their targets. A missed target is reported; it never fails a run."""
 
+from collections.abc import Iterator
+
 import pytest
 import torch
 from conftest import Compare, Targets
 from timing import bandwidth, graph_timer, peak_bytes, set_count, wall_timer
-from workloads import Workload, act_mul, geglu, gpt_oss_glu
+from workloads import Workload, act_mul, broadcast_mask, geglu, gelu_sum, gpt_oss_glu, welsch_loss
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -22,28 +24,60 @@ DEVICE: list[tuple[Workload, Targets]] = [
     (act_mul("gelu", 4096, 16384, training=True), {"ceiling": 0.95}),
     (act_mul("gelu_tanh", 4096, 16384, training=True), {"ceiling": 0.95}),
     (gpt_oss_glu(16384, 2880, training=True), {}),
+    (welsch_loss(32, 64, 56, 56), {"compile": 1.05}),
+    (welsch_loss(32, 64, 56, 56, training=True), {"compile": 1.12}),
+    (gelu_sum(8, 4096, 4096), {"ceiling": 0.8}),
+    (gelu_sum(65536, 512), {"compile": 1.8}),
+    (gelu_sum(4, 14, 40, dtype=torch.float32), {}),
+    (gelu_sum(8192, 4096, dim=1, training=True), {}),
+    (broadcast_mask(16384, 4096), {"ceiling": 0.95}),
+    (broadcast_mask(18, 44), {}),
+    (broadcast_mask(16384, 4096, training=True), {}),
 ]
 
 # The speed-up over eager: as called normally, and under inference_mode.
 HOST: list[tuple[Workload, float, float]] = [
     (geglu(4, 64), 1.3, 1.8),
+    (welsch_loss(4, 64), 2.8, 3.5),
+    (gelu_sum(4, 14, 40, dtype=torch.float32), 1.15, 1.6),
+    (broadcast_mask(18, 44), 0.9, 1.15),
 ]
 
 CPU: list[tuple[Workload, Targets]] = [
-    (geglu(rows, 2048, dtype=dtype), {"eager": 1.3})
+    (make(rows, width, dtype=dtype), {"eager": target})
+    for make, width, target in [
+        (geglu, 2048, 1.3),
+        (welsch_loss, 4096, 1.3),
+        (gelu_sum, 4096, 1.3),
+        (broadcast_mask, 4096, TIE),
+    ]
     for dtype in (torch.float32, torch.bfloat16)
     for rows in (64, 512, 8192)
 ]
+
+
+def sweep() -> Iterator[Workload]:
+    """Sizes from 10³ to 10⁹ elements, then the length of the summed dimension."""
+    for power in range(3, 10):
+        rows, columns = 10 ** (power // 2), 10 ** (power - power // 2)
+        for dtype in (torch.float32, torch.bfloat16):
+            yield welsch_loss(rows * columns, dtype=dtype)
+            yield broadcast_mask(rows, columns, dtype=dtype)
+            yield from (gelu_sum(rows, columns, dim=dim, dtype=dtype) for dim in (0, 1))
+    for length in (2, 3, 8, 17, 64, 250, 1001, 2**14, 2**17, 2**20, 2**23):
+        for dtype in (torch.float32, torch.bfloat16):
+            yield gelu_sum(length, 2**25 // length, dim=0, dtype=dtype)
+            yield gelu_sum(2**25 // length, length, dim=1, dtype=dtype)
+
+
+SWEEP = [(workload, {"eager": 1 / 1.1, "compile": 1 / 1.1}) for workload in sweep()]
 
 
 def over(rows: list[tuple[Workload, ...]]) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("row", rows, ids=lambda row: str(row[0]))
 
 
-@needs_gpu
-@over(DEVICE)
-def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
-    workload, targets = row
+def on_gpu(compare: Compare, workload: Workload, targets: Targets) -> None:
     first = workload.inputs("cuda")
     moved = workload.fewest_bytes(first)
     input_sets = [first, *(workload.inputs("cuda") for _ in range(set_count(moved) - 1))]
@@ -54,6 +88,19 @@ def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
         ceiling=moved / bandwidth("cuda"),
         peaks={name: peak_bytes(function, first) for name, function in contenders.items()},
     )
+
+
+@needs_gpu
+@over(DEVICE)
+def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
+    on_gpu(compare, *row)
+
+
+@needs_gpu
+@pytest.mark.skipif("not config.getoption('sweep')", reason="needs --sweep")
+@over(SWEEP)
+def test_sweep(compare: Compare, row: tuple[Workload, Targets]) -> None:
+    on_gpu(compare, *row)
 
 
 @over(HOST)

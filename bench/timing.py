@@ -16,7 +16,7 @@ InputSets = Sequence[Sequence[Tensor]]
 def set_count(bytes_per_call: int) -> int:
     """How many input sets to rotate, so that no call finds its data in the GPU's L2 cache."""
     wanted = 4 * torch.cuda.get_device_properties().L2_cache_size // bytes_per_call + 1
-    return min(max(wanted, 2), 512)  # Tiny cases measure launches, not memory.
+    return min(max(wanted, 2), 128)  # Tiny cases measure launches, not memory.
 
 
 def graph_timer(function: Function, input_sets: InputSets) -> Timer:

@@ -22,6 +22,7 @@ class Workload:
     shapes: list[tuple[int, ...]]
     dtype: torch.dtype
     training: bool = False
+    extras: Callable[[str], list[Tensor]] = lambda device: []  # Arguments without gradients.
     rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
 
     def __str__(self) -> str:
@@ -31,13 +32,14 @@ class Workload:
     def inputs(self, device: str) -> list[Tensor]:
         """Random tensors; in training, the last is the result's gradient."""
         tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self.shapes]
+        tensors += self.extras(device)
         if self.training:
             tensors.append(torch.randn_like(self.ours(*tensors)))
         return tensors
 
     def fewest_bytes(self, inputs: list[Tensor]) -> int:
         """Forward reads the inputs and writes the result. Backward reads both, and writes grads."""
-        tensors = inputs[: len(self.shapes)]
+        tensors = inputs[:-1] if self.training else inputs
         read, written = sum(tensor.nbytes for tensor in tensors), self.ours(*tensors).nbytes
         return 3 * read + 2 * written if self.training else read + written
 
@@ -54,8 +56,8 @@ class Workload:
 
 
 def _train(formula: Formula, *inputs: Tensor) -> tuple[Tensor, ...]:
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs[:-1]]
-    result = formula(*leaves)
+    leaves = [x.detach().requires_grad_() for x in inputs[:-1] if x.is_floating_point()]
+    result = formula(*leaves, *inputs[len(leaves) : -1])
     return result.detach(), *torch.autograd.grad(result, leaves, inputs[-1])
 
 
@@ -105,5 +107,38 @@ def act_mul(activation: str, *shape: int, training: bool = False) -> Workload:
         [shape, shape],
         torch.bfloat16,
         training,
-        _liger(activation),
+        rivals=_liger(activation),
+    )
+
+
+def _plain_welsch(input: Tensor, target: Tensor, beta: float = 1.0) -> Tensor:
+    return (1 - torch.exp(-(((input - target) / beta) ** 2))).mean()
+
+
+def welsch_loss(
+    *shape: int, dtype: torch.dtype = torch.float32, training: bool = False
+) -> Workload:
+    name = f"welsch_loss {_label(shape)}"
+    return Workload(name, ops.welsch_loss, _plain_welsch, [shape, shape], dtype, training)
+
+
+def gelu_sum(
+    *shape: int, dim: int = 0, dtype: torch.dtype = torch.bfloat16, training: bool = False
+) -> Workload:
+    ours = ops.gelu_sum if dim == 0 else lambda x: ops.gelu_sum(x, dim)
+    name = f"gelu_sum {_label(shape)} dim {dim}"
+    return Workload(name, ours, lambda x: F.gelu(x).sum(dim), [shape], dtype, training)
+
+
+def broadcast_mask(
+    *shape: int, dtype: torch.dtype = torch.float32, training: bool = False
+) -> Workload:
+    return Workload(
+        f"broadcast_mask {_label(shape)}",
+        ops.broadcast_mask,
+        lambda x, mask: torch.where(mask, x[0], x),
+        [shape],
+        dtype,
+        training,
+        extras=lambda device: [torch.rand(shape[1:], device=device) < 0.5],
     )

@@ -29,6 +29,12 @@ constexpr Binding kBindings[] = {
     {"act_mul",
      "(Tensor gate, Tensor value, str activation, float? limit=None, float offset=0.0) -> Tensor",
      boxed<ops::act_mul>},
+    {"welsch_loss",
+     R"((Tensor input, Tensor target, float beta=1.0, str reduction="mean") -> Tensor)",
+     boxed<ops::welsch_loss>},
+    {"gelu_sum", R"((Tensor x, int dim=0, bool keepdim=False, str approximate="none") -> Tensor)",
+     boxed<ops::gelu_sum>},
+    {"broadcast_mask", "(Tensor x, Tensor mask, int src=0) -> Tensor", boxed<ops::broadcast_mask>},
 
     {"_glu_backward",
      "(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, float offset)"
@@ -38,6 +44,19 @@ constexpr Binding kBindings[] = {
      "(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, float offset,"
      " bool needs_gate, bool needs_value) -> (Tensor, Tensor)",
      boxed<ops::act_mul_backward>},
+    {"_welsch_loss_widened", "(Tensor input, Tensor target, float beta, str reduction) -> Tensor",
+     boxed<ops::welsch_loss_widened>},
+    {"_welsch_loss_backward",
+     "(Tensor grad, Tensor input, Tensor target, float beta, str reduction, bool needs_input,"
+     " bool needs_target) -> (Tensor, Tensor)",
+     boxed<ops::welsch_loss_backward>},
+    {"_gelu_sum_widened", "(Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
+     boxed<ops::gelu_sum_widened>},
+    {"_gelu_sum_backward",
+     "(Tensor grad, Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
+     boxed<ops::gelu_sum_backward>},
+    {"_broadcast_mask_backward", "(Tensor grad, Tensor mask, int src) -> Tensor",
+     boxed<ops::broadcast_mask_backward>},
 };
 
 std::string cpu_build() { return cpu::isa_name(); }

@@ -39,6 +39,13 @@ class Case:
         ]
 
 
+def striped_mask(x):
+    """Every third position of the last dimension of a row."""
+    if x.dim() == 1:
+        return torch.ones((), dtype=torch.bool, device=x.device)
+    return torch.arange(x.shape[-1], device=x.device) % 3 == 0
+
+
 CASES = [
     Case("geglu", "geglu"),
     Case("geglu_tanh_dim0", "geglu", lambda x: (0, "tanh", "first")),
@@ -46,6 +53,11 @@ CASES = [
     Case("glu_even", "glu", lambda x: ("quick_gelu", -1, "even", 1.5, 1.0)),
     Case("act_mul", "act_mul", lambda x: ("gelu",), arity=2),
     Case("act_mul_clamped", "act_mul", lambda x: ("silu", 1.5, 0.5), arity=2),
+    Case("welsch_mean", "welsch_loss", arity=2, sums=True),
+    Case("welsch_none", "welsch_loss", lambda x: (2.5, "none"), arity=2),
+    Case("gelu_sum", "gelu_sum", sums=True),
+    Case("gelu_sum_last", "gelu_sum", lambda x: (-1, True, "tanh"), sums=True),
+    Case("broadcast_mask", "broadcast_mask", lambda x: (striped_mask(x), -1), sums=True),
 ]
 
 

@@ -95,6 +95,17 @@ def act_mul(gate, value, grad, activation, limit=None, offset=0.0, dtype=None):
     )
 
 
+def welsch(input, target, grad, beta, dtype):
+    """The terms of the loss and of the input's gradient."""
+    z = ((input.double() - target.double()) / beta).clamp(-100, 100)
+    loss, grad, inverse = -torch.expm1(-z * z), grad.double(), z.new_tensor(1 / beta)
+    slope = 2 * z * torch.exp(-z * z) / beta * grad
+    return (
+        Exact(loss, eps(dtype, 16) * loss + floor(inverse)),
+        Exact(slope, eps(dtype, 16 + 10 * z * z) * slope.abs() + floor(inverse, grad)),
+    )
+
+
 def finite_values(dtype, device):
     """Every finite 16-bit value; for wider types, a dense sweep and a sample of all magnitudes."""
     if dtype.itemsize == 2:

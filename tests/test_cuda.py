@@ -82,11 +82,11 @@ def test_new_thread(gpu, case):
 @over_cases()
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 512:], lambda x: x.T])
 def test_inputs_are_read_in_place(gpu, case, view):
-    tensors = [view(tensor) for tensor in case.inputs(gpu, (1024, 1024))]
+    arguments = case.arguments(*(view(tensor) for tensor in case.inputs(gpu, (1024, 1024))))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    result = case(*tensors)
-    assert torch.cuda.max_memory_allocated() - before < result.nbytes + tensors[0].nbytes / 4
+    result = case.op(*arguments)
+    assert torch.cuda.max_memory_allocated() - before < result.nbytes + arguments[0].nbytes / 8
 
 
 @over_cases()

@@ -41,6 +41,40 @@ BAD_CALLS = {
     "act_mul: gate and value must broadcast together, but got shapes [4, 6] and [4]": (
         lambda x: ops.act_mul(x, x[:, 0], "relu")
     ),
+    **{
+        f"welsch_loss: beta must be in [1e-18, 1e18], but got {beta:g}": (
+            lambda x, beta=beta: ops.welsch_loss(x, x, beta)
+        )
+        for beta in (0.0, -1.0, 1e-19, 2e18, math.inf, math.nan)
+    },
+    "welsch_loss: reduction must be one of 'none', 'mean', 'sum', but got 'max'": (
+        lambda x: ops.welsch_loss(x, x, reduction="max")
+    ),
+    f"welsch_loss: target {FLOATS} torch.int32": lambda x: ops.welsch_loss(x, x.int()),
+    "welsch_loss: input and target must broadcast together, but got shapes [4, 6] and [6, 4]": (
+        lambda x: ops.welsch_loss(x, x.T)
+    ),
+    "gelu_sum: dim must be in [-2, 1], but got 2": lambda x: ops.gelu_sum(x, 2),
+    "gelu_sum: dim must be in [-1, 0], but got 1": lambda x: ops.gelu_sum(x[0, 0], 1),
+    f"gelu_sum: x {FLOATS} torch.uint8": lambda x: ops.gelu_sum(x.byte()),
+    "gelu_sum: approximate must be one of 'none', 'tanh', but got 'fast'": (
+        lambda x: ops.gelu_sum(x, approximate="fast")
+    ),
+    "broadcast_mask: mask must be torch.bool, but got torch.float32. Pass mask.bool()": (
+        lambda x: ops.broadcast_mask(x, x[0])
+    ),
+    "broadcast_mask: mask must broadcast to one row of x, shape [6], but got [4]": (
+        lambda x: ops.broadcast_mask(x, x[:, 0] > 0)
+    ),
+    "broadcast_mask: mask must broadcast to one row of x, shape [6], but got [4, 6]": (
+        lambda x: ops.broadcast_mask(x, x > 0)
+    ),
+    "broadcast_mask: src must be in [-4, 3], but got 4": lambda x: ops.broadcast_mask(
+        x, x[0] > 0, 4
+    ),
+    "broadcast_mask: x must have at least one dimension, but got a scalar": (
+        lambda x: ops.broadcast_mask(x[0, 0], x[0, 0] > 0)
+    ),
 }
 
 

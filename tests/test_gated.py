@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+from bounds import assert_gradient
 from helpers import FLOATS, HALVES, assert_same, over_dtypes, result_and_grads
 
 from fused_ops import act_mul, geglu, glu, reference, swiglu
@@ -166,9 +167,7 @@ def test_promotion_and_broadcasting(device, dtype, other, shapes):
     oracle.assert_within_bound(result, oracle.act_mul(gate, value, grad, "gelu")[0])
     for i, actual in enumerate(grads):
         exact = oracle.act_mul(gate, value, grad, "gelu", dtype=actual.dtype)[i + 1]
-        if actual.shape != grad.shape:
-            exact = oracle.summed(exact, actual.dtype, lambda t, s=actual.shape: t.sum_to_size(s))
-        oracle.assert_within_bound(actual, exact)
+        assert_gradient(actual, exact)
 
 
 @pytest.mark.parametrize("dim", [1, -1])

@@ -1,6 +1,7 @@
 """Indices and strides beyond 32 bits."""
 
 import fcntl
+import math
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from cases import over_cases
 from helpers import assert_same, result_and_grads
 
-from fused_ops import act_mul, glu
+from fused_ops import act_mul, broadcast_mask, gelu_sum, glu, welsch_loss
 
 GIB = 2**30
 
@@ -47,6 +48,41 @@ def test_packed_over_2_31_outputs(gpu, gate, width):
 def test_act_mul_over_2_31_elements(gpu):
     gate, value = (torch.randn(2**31 + 77, dtype=torch.float16, device=gpu) for _ in "gv")
     assert_as_in_pieces(lambda g, v: act_mul(g, v, "silu"), [gate, value])
+
+
+def test_welsch_over_2_31_elements(gpu):
+    input = torch.zeros(2**32 + 77, dtype=torch.bfloat16, device=gpu)
+    marked = torch.tensor([0, 2**31 + 1, 2**32 + 3, -1], device=gpu)
+    input[marked] = 1
+    target = torch.zeros_like(input)
+    loss = welsch_loss(input.requires_grad_(), target, reduction="sum")
+    (grad,) = torch.autograd.grad(loss, input)
+    assert loss == input.new_tensor(4 * (1 - math.exp(-1)))
+    assert (grad[marked] == input.new_tensor(2 * math.exp(-1))).all()
+    grad[marked] = 0
+    assert not grad.any()
+
+
+@pytest.mark.parametrize("shape", [(149911, 28672), (2**31 + 5, 2), (3, 2**30 + 8)])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_gelu_sum_over_2_31_elements(gpu, shape, dim):
+    x = torch.zeros(shape, dtype=torch.bfloat16, device=gpu)
+    x[0, 0], x[-1, -1] = 32, 64  # The GELU of these is themselves, with slope 1.
+    sums = gelu_sum(x.requires_grad_(), dim)
+    (grad,) = torch.autograd.grad(sums, x, torch.ones_like(sums))
+    assert (sums[0], sums[-1], grad[0, 0], grad[-1, -1]) == (32, 64, 1, 1)
+    assert not sums[1:-1].any()
+    assert grad.view(-1)[1:-1].aminmax() == (0.5, 0.5)
+
+
+def test_broadcast_mask_over_2_31_elements(gpu):
+    x = torch.randn(149911, 14344, dtype=torch.bfloat16, device=gpu, requires_grad=True)
+    mask = x[0] > 0
+    result = broadcast_mask(x, mask, -1)
+    assert torch.equal(result, torch.where(mask, x[-1], x))
+    (grad,) = torch.autograd.grad(result, x, torch.ones_like(x))
+    assert (grad[:-1] == (~mask).to(x.dtype)).all()
+    assert_same(grad[-1], torch.where(mask, len(x), 1).to(x.dtype))
 
 
 @over_cases()

@@ -20,11 +20,20 @@ SCHEMAS = [
     "float offset=0.) -> Tensor",
     "act_mul(Tensor gate, Tensor value, str activation, float? limit=None, float offset=0.) "
     "-> Tensor",
+    'welsch_loss(Tensor input, Tensor target, float beta=1., str reduction="mean") -> Tensor',
+    'gelu_sum(Tensor x, int dim=0, bool keepdim=False, str approximate="none") -> Tensor',
+    "broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor",
     # A warm Inductor cache calls these by name after an upgrade.
     "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
     "float offset) -> Tensor",
     "_act_mul_backward(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, "
     "float offset, bool needs_gate, bool needs_value) -> (Tensor, Tensor)",
+    "_welsch_loss_widened(Tensor input, Tensor target, float beta, str reduction) -> Tensor",
+    "_welsch_loss_backward(Tensor grad, Tensor input, Tensor target, float beta, str reduction, "
+    "bool needs_input, bool needs_target) -> (Tensor, Tensor)",
+    "_gelu_sum_widened(Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
+    "_gelu_sum_backward(Tensor grad, Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
+    "_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
 ]
 
 
@@ -96,7 +105,14 @@ def test_a_million_calls_leave_memory_flat(device):
 def test_older_cpus(capability):
     script = "import fused_ops; print(fused_ops.build_info())"
     assert "AVX-512" not in run_python("-c", script, ATEN_CPU_CAPABILITY=capability)
-    selection = ["-q", "-p", "no:cacheprovider", "-k", "cpu and (bound or nan)", ROOT / "tests"]
+    selection = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "cpu and (every_gate or every_residual or nan)",
+        ROOT / "tests",
+    ]
     assert "passed" in run_python("-m", "pytest", *selection, ATEN_CPU_CAPABILITY=capability)
 
 

@@ -11,6 +11,7 @@ Array = NDArray[np.float64]
 
 TAIL_END = 13.4  # Φ(-13.4) is below float32's smallest normal number.
 TAIL_SCALE = 0.3125
+EXPM1_END = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ FITS = [
     Fit("scaled_tail_16", SCALED_TAIL, scaled_tail, SMALLEST_T, 1, terms=6),
     Fit("scaled_tail_32", SCALED_TAIL, scaled_tail, SMALLEST_T, 1, terms=9),
     Fit("exp2_fraction", "2^x", lambda x: 2**x, -0.5, 0.5, terms=7),
+    Fit(
+        "expm1_ratio", "(1 - exp(-x)) / x", lambda x: -math.expm1(-x) / x, 1e-30, EXPM1_END, terms=6
+    ),
 ]
 
 
@@ -81,7 +85,8 @@ def solve(fit: Fit) -> tuple[list[float], float]:
 def main() -> None:
     print("// Written by tools/fit_polynomials.py: change that script, not this file.")
     print('#pragma once\n\n#include "math/horner.h"\n\nnamespace fused_ops::math {\n')
-    print(f"constexpr float kTailEnd = {TAIL_END}f;\nconstexpr float kTailScale = {TAIL_SCALE}f;\n")
+    print(f"constexpr float kTailEnd = {TAIL_END}f;\nconstexpr float kTailScale = {TAIL_SCALE}f;")
+    print(f"constexpr float kExpm1End = {EXPM1_END}f;\n")
     for fit in FITS:
         coefficients, error = solve(fit)
         kind = "Relative" if fit.relative else "Absolute"

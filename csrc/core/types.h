@@ -40,6 +40,9 @@ constexpr Precision kPrecisionOf = sizeof(T) == 2   ? Precision::k16
                                    : sizeof(T) == 4 ? Precision::k32
                                                     : Precision::k64;
 
+template <class T>
+using RealOf = Real<kPrecisionOf<T>>;
+
 // std::array for host and device.
 template <class T, int N>
 struct Array {
@@ -68,6 +71,30 @@ void visit_type(Types<T...>, int index, Visitor&& visit) {
 template <class Visitor>
 void visit_float(DType dtype, Visitor&& visit) {
   visit_type(Types<Half, BFloat16, float, double>{}, static_cast<int>(dtype), visit);
+}
+
+constexpr DType arithmetic_type(DType dtype) {
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
+// Beside a tensor of dtype `main`, kernels take that dtype or the arithmetic's. This gives the one
+// that stands in for `wanted`.
+constexpr DType same_or_wider(DType main, DType wanted) {
+  return wanted == main ? main : arithmetic_type(main);
+}
+
+// Calls visit<U>() with T or RealOf<T>, whichever `dtype` is.
+template <class T, class Visitor>
+void visit_same_or_wider(DType dtype, Visitor&& visit) {
+  visit_type(Types<T, RealOf<T>>{}, dtype == arithmetic_type(dtype), visit);
+}
+
+// Calls visit<T, U>() for `main` and for a dtype that same_or_wider() allows beside it.
+template <class Visitor>
+void visit_float_and_wider(DType main, DType other, Visitor&& visit) {
+  visit_float(main, [&]<class T>() {
+    visit_same_or_wider<T>(other, [&]<class U>() { visit.template operator()<T, U>(); });
+  });
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -24,6 +24,22 @@ void for_each_offset(int count, int64_t stride, Move move) {
   run(stride);
 }
 
+template <class R>
+double total_of(const R* values, int count) {
+  double total = 0;
+  const int whole = count / kLanes * kLanes;
+  if (whole > 0) {
+    double lanes[kLanes] = {};
+    for (int i = 0; i < whole; i += kLanes) {
+#pragma GCC unroll 1  // Unrolled first, it would be vectorised along the wrong loop.
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += values[i + lane];
+    }
+    for (double lane : lanes) total += lane;
+  }
+  for (int i = whole; i < count; ++i) total += values[i];
+  return total;
+}
+
 }  // namespace
 
 Blocks::Blocks(const Loop& loop, int64_t begin, int64_t end)
@@ -69,10 +85,11 @@ const R* Blocks::read(int operand, R* scratch) const {
   if (const R* values = in_place<R>(operand)) return values;
   const Buffer& buffer = loop_.operands[operand];
   const int64_t stride = loop_.axes[0].strides[operand];
-  visit_float(buffer.dtype, [&]<class T>() {
+  using Readable = Types<Half, BFloat16, float, double, uint8_t>;  // As in DType.
+  visit_type(Readable{}, static_cast<int>(buffer.dtype), [&]<class T>() {
     vectorised([&] {
       R* to = scratch;
-      for (const Run& run : std::span(runs_, run_count_)) {
+      for (const Run& run : runs()) {
         const T* from = reinterpret_cast<const T*>(buffer.data) + run.start[operand];
         for_each_offset(run.size, stride, [=](int64_t i, int64_t at) { to[i] = widen(from[at]); });
         to += run.size;
@@ -97,7 +114,7 @@ void Blocks::write(int operand, const R* values) const {
   visit_float(buffer.dtype, [&]<class T>() {
     vectorised([&] {
       const R* from = values;
-      for (const Run& run : std::span(runs_, run_count_)) {
+      for (const Run& run : runs()) {
         T* to = reinterpret_cast<T*>(buffer.data) + run.start[operand];
         for_each_offset(run.size, stride,
                         [=](int64_t i, int64_t at) { to[at] = narrow<T>(from[i]); });
@@ -107,6 +124,25 @@ void Blocks::write(int operand, const R* values) const {
   });
 }
 
+template <class R>
+void Blocks::add(int operand, const R* values) const {
+  const int64_t stride = loop_.axes[0].strides[operand];
+  vectorised([&] {
+    const R* from = values;
+    for (const Run& run : runs()) {
+      double* to = reinterpret_cast<double*>(loop_.operands[operand].data) + run.start[operand];
+      if (stride == 0) {
+        *to += total_of(from, run.size);
+      } else {
+        for_each_offset(run.size, stride, [=](int64_t i, int64_t at) { to[at] += from[i]; });
+      }
+      from += run.size;
+    }
+  });
+}
+
+template void Blocks::add(int, const float*) const;
+template void Blocks::add(int, const double*) const;
 template const float* Blocks::read(int, float*) const;
 template const double* Blocks::read(int, double*) const;
 template float* Blocks::destination(int, float*) const;

@@ -16,6 +16,12 @@ constexpr int padded(int count) { return ceil_div(count, kLanes) * kLanes; }
 
 class Blocks {
  public:
+  // Neighbours along the first axis. A block of short rows has many.
+  struct Run {
+    Offsets start;
+    int size;
+  };
+
   // Covers the loop's elements number `begin` to `end`.
   Blocks(const Loop& loop, int64_t begin, int64_t end);
 
@@ -23,6 +29,7 @@ class Blocks {
   bool next();
 
   int size() const { return size_; }
+  std::span<const Run> runs() const { return {runs_, size_t(run_count_)}; }
 
   // The block's values of an input: in the tensor itself where possible, else in `scratch`.
   template <class R>
@@ -35,13 +42,11 @@ class Blocks {
   template <class R>
   void write(int operand, const R* values) const;
 
- private:
-  // Neighbours along the first axis. A block of short rows has many.
-  struct Run {
-    Offsets start;
-    int size;
-  };
+  // Adds the values to an operand of doubles, which may repeat along any axis.
+  template <class R>
+  void add(int operand, const R* values) const;
 
+ private:
   template <class R>
   R* in_place(int operand) const;
 

@@ -13,6 +13,7 @@ inline float from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
 
 inline float widen(float x) { return x; }
 inline double widen(double x) { return x; }
+inline float widen(uint8_t x) { return x; }
 inline float widen(BFloat16 x) { return from_bits(uint32_t{x.bits} << 16); }
 
 inline float widen(Half x) {

@@ -34,23 +34,38 @@ void apply(Functor functor, Array<const R*, kInputs> inputs, Array<R*, kOutputs>
   });
 }
 
+// With kAddsTerm, the functor's last result is added to the operand after the outputs.
+template <int kInputs, int kOutputs, bool kAddsTerm, class Functor>
+void map_range(const Loop& loop, int64_t begin, int64_t end, const Functor& functor) {
+  using R = typename Functor::R;
+  alignas(64) R scratch[kInputs + kOutputs + kAddsTerm][kBlock];
+  Array<const R*, kInputs> inputs;
+  Array<R*, kOutputs + kAddsTerm> outputs;
+  if constexpr (kAddsTerm) outputs[kOutputs] = scratch[kInputs + kOutputs];
+  for (Blocks blocks(loop, begin, end); blocks.next();) {
+    for (int k = 0; k < kInputs; ++k) inputs[k] = blocks.read(k, scratch[k]);
+    for (int k = 0; k < kOutputs; ++k) {
+      outputs[k] = blocks.destination(kInputs + k, scratch[kInputs + k]);
+    }
+    apply(functor, inputs, outputs, blocks.size());
+    for (int k = 0; k < kOutputs; ++k) blocks.write(kInputs + k, outputs[k]);
+    if constexpr (kAddsTerm) blocks.add(kInputs + kOutputs, outputs[kOutputs]);
+  }
+}
+
+// Calls body(begin, end) on several threads. They start at whole blocks, to stay aligned.
+template <class Body>
+void share_blocks(const Loop& loop, const Body& body) {
+  const int64_t count = element_count(loop.axes);
+  parallel_for(ceil_div(count, kBlock), kGrain / kBlock, [&](int64_t begin, int64_t end) {
+    body(begin * kBlock, std::min(end * kBlock, count));
+  });
+}
+
 template <int kInputs, int kOutputs, class Functor>
 void map(const Loop& loop, const Functor& functor) {
-  using R = typename Functor::R;
-  const int64_t count = element_count(loop.axes);
-  // Threads start at whole blocks, which keeps their accesses aligned.
-  parallel_for(ceil_div(count, kBlock), kGrain / kBlock, [&](int64_t begin, int64_t end) {
-    alignas(64) R scratch[kInputs + kOutputs][kBlock];
-    Array<const R*, kInputs> inputs;
-    Array<R*, kOutputs> outputs;
-    for (Blocks blocks(loop, begin * kBlock, std::min(end * kBlock, count)); blocks.next();) {
-      for (int k = 0; k < kInputs; ++k) inputs[k] = blocks.read(k, scratch[k]);
-      for (int k = 0; k < kOutputs; ++k) {
-        outputs[k] = blocks.destination(kInputs + k, scratch[kInputs + k]);
-      }
-      apply(functor, inputs, outputs, blocks.size());
-      for (int k = 0; k < kOutputs; ++k) blocks.write(kInputs + k, outputs[k]);
-    }
+  share_blocks(loop, [&](int64_t begin, int64_t end) {
+    map_range<kInputs, kOutputs, /*kAddsTerm=*/false>(loop, begin, end, functor);
   });
 }
 

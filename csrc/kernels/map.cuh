@@ -61,12 +61,12 @@ void launch_map(Gpu gpu, const Loop& piece, const Functor& functor) {
 }
 
 template <class Operands, class Functor>
-void map(Gpu gpu, Loop loop, const Functor& functor) {
+void map(Gpu gpu, const Loop& loop, const Functor& functor) {
   const auto run = [&](const Loop& piece) {
     visit_width<Operands>([&](int width) { return packs_into(piece, width); },
                           [&]<int kWidth>() { launch_map<kWidth, Operands>(gpu, piece, functor); });
   };
-  for_each_piece(Operands::with_uniform_marked(std::move(loop)), Operands::kWidest, std::ref(run));
+  for_each_piece(loop, Operands::kWidest, std::ref(run));
 }
 
 // Runs the loop only if all of it packs into 16 bytes, and says whether it did. It compiles one
@@ -74,6 +74,8 @@ void map(Gpu gpu, Loop loop, const Functor& functor) {
 template <class Operands, class Functor>
 bool map_if_packed(Gpu gpu, const Loop& loop, const Functor& functor) {
   constexpr int kWidth = Operands::kWidest;
+  // Spares the usual case, which fails here, the copies below.
+  if (!Operands::is_uniform_along(loop.axes[0])) return false;
   std::vector<Loop> pieces;
   for_each_piece(Operands::with_uniform_marked(loop), kWidth,
                  [&](const Loop& piece) { pieces.push_back(piece); });

@@ -36,6 +36,10 @@ struct Operands<Types<In...>, Types<Out...>, std::integer_sequence<int, kIn...>,
     return {{loop.operands[kIn].data..., loop.operands[kInputs + kOut].data...}};
   }
 
+  static bool is_uniform_along(const Axis& axis) {
+    return ((!kIsUniform<In> || axis.strides[kIn] == 0) && ...);
+  }
+
   static Loop with_uniform_marked(Loop loop) {
     ((loop.operands[kIn].uniform = kIsUniform<In>), ...);
     return loop;

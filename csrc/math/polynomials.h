@@ -7,6 +7,7 @@ namespace fused_ops::math {
 
 constexpr float kTailEnd = 13.4f;
 constexpr float kTailScale = 0.3125f;
+constexpr float kExpm1End = 0.5f;
 
 // log2 Phi(-x).
 // Absolute error 3.4e-05 on [0, 13.4].
@@ -36,6 +37,13 @@ FUSED_OPS_INLINE float scaled_tail_32(float x) {
 FUSED_OPS_INLINE float exp2_fraction(float x) {
   return horner(x, 1.00000000e+00f, 6.93147182e-01f, 2.40226462e-01f, 5.55032864e-02f,
                 9.61848907e-03f, 1.33999321e-03f, 1.53458124e-04f);
+}
+
+// (1 - exp(-x)) / x.
+// Relative error 7.0e-09 on [1e-30, 0.5].
+FUSED_OPS_INLINE float expm1_ratio(float x) {
+  return horner(x, 1.00000000e+00f, -4.99999821e-01f, 1.66662246e-01f, -4.16290909e-02f,
+                8.18738621e-03f, -1.12163485e-03f);
 }
 
 }  // namespace fused_ops::math

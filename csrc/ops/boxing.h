@@ -65,10 +65,10 @@ void put(StableIValue* stack, std::tuple<Results...> results) {
 
 template <class Result, class... Parameters>
 void call(Result (*function)(Parameters...), StableIValue* stack) {
-  [[maybe_unused]] StableIValue* next = stack;
-  std::tuple<Argument<Parameters>...> arguments{Argument<Parameters>(*next++)...};
-  put(stack,
-      std::apply([&](auto&... argument) { return function(argument.take()...); }, arguments));
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    [[maybe_unused]] std::tuple<Argument<Parameters>...> arguments{stack[kIndex]...};
+    put(stack, function(std::get<kIndex>(arguments).take()...));
+  }(std::index_sequence_for<Parameters...>{});
 }
 
 template <auto function>

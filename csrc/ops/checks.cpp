@@ -20,6 +20,11 @@ int Checks::choice(const char* name, std::string_view value,
   fail(name, " must be one of ", listed, "', but got '", value, "'");
 }
 
+int Checks::approximation(std::string_view approximate) const {
+  constexpr const char* kNames[] = {"none", "tanh"};
+  return choice("approximate", approximate, kNames);
+}
+
 int64_t Checks::index(const char* name, int64_t index, int64_t count) const {
   if (index < -count || index >= count) {
     fail<std::out_of_range>(name, " must be in [", -count, ", ", count - 1, "], but got ", index);

@@ -28,6 +28,9 @@ class Checks {
   // The position of `value` among `choices`.
   int choice(const char* name, std::string_view value, std::span<const char* const> choices) const;
 
+  // 0 for the exact GELU, 1 for the tanh one.
+  int approximation(std::string_view approximate) const;
+
   // `index` counted from the start of `count` things.
   int64_t index(const char* name, int64_t index, int64_t count) const;
 

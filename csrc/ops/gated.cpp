@@ -8,7 +8,6 @@ namespace {
 
 enum class GatePart { kSecond, kFirst, kEven };
 constexpr const char* kGatePartNames[] = {"second", "first", "even"};
-constexpr const char* kApproximationNames[] = {"none", "tanh"};
 
 template <class... Activation>
 constexpr auto names_of(Types<Activation...>) {
@@ -95,7 +94,7 @@ Tensor packed_forward(const Checks& checks, const Tensor& x, Text activation, in
 
 Tensor geglu(Tensor x, int64_t dim, Text approximate, Text gate) {
   const Checks checks("geglu");
-  const bool tanh = checks.choice("approximate", approximate, kApproximationNames);
+  const bool tanh = checks.approximation(approximate);
   return packed_forward(checks, x, tanh ? "gelu_tanh" : "gelu", dim, gate, {}, 0);
 }
 

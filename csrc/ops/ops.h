@@ -21,4 +21,17 @@ Tensor act_mul(Tensor gate, Tensor value, Text activation, Limit limit, double o
 Gradients act_mul_backward(Tensor grad, Tensor gate, Tensor value, Text activation, Limit limit,
                            double offset, bool needs_gate, bool needs_value);
 
+// The widened forms, which autocast calls, return at least float32.
+Tensor welsch_loss(Tensor input, Tensor target, double beta, Text reduction);
+Tensor welsch_loss_widened(Tensor input, Tensor target, double beta, Text reduction);
+Gradients welsch_loss_backward(Tensor grad, Tensor input, Tensor target, double beta,
+                               Text reduction, bool needs_input, bool needs_target);
+
+Tensor gelu_sum(Tensor x, int64_t dim, bool keepdim, Text approximate);
+Tensor gelu_sum_widened(Tensor x, int64_t dim, bool keepdim, Text approximate);
+Tensor gelu_sum_backward(Tensor grad, Tensor x, int64_t dim, bool keepdim, Text approximate);
+
+Tensor broadcast_mask(Tensor x, Tensor mask, int64_t src);
+Tensor broadcast_mask_backward(Tensor grad, Tensor mask, int64_t src);
+
 }  // namespace fused_ops::ops

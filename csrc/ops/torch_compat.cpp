@@ -143,12 +143,20 @@ Tensor Tensor::to(DType dtype, Device device) && {
     // A CPU scalar travels as a kernel argument, so that a CUDA graph can capture it.
     double value;
     std::memcpy(&value, std::move(*this).to(DType::kFloat64).view().buffer.data, sizeof(value));
-    check(aoti_torch_aten_fill__Scalar(copy.handle_.get(), value));
+    copy.fill(value);
   } else {
     check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/false));
   }
   return copy;
 }
+
+Tensor Tensor::contiguous_copy(ShapeRef sizes) const {
+  Tensor copy = empty(sizes, type_, device_);
+  check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/false));
+  return copy;
+}
+
+void Tensor::fill(double value) { check(aoti_torch_aten_fill__Scalar(handle_.get(), value)); }
 
 void cpu::parallel_for(int64_t count, int64_t grain,
                        const std::function<void(int64_t, int64_t)>& body) {
@@ -174,7 +182,13 @@ Gpu GpuScope::gpu() const {
     if (!symbol) throw std::runtime_error("fused_ops: GPU tensors need a CUDA build of PyTorch");
     return reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(symbol);
   }();
-  Gpu gpu{device_, nullptr};
+  const auto allocate = [](int device, size_t bytes) {
+    const auto owner =
+        std::make_shared<Tensor>(Tensor::empty(Shape{int64_t(bytes)}, {aoti_torch_dtype_uint8()},
+                                               {aoti_torch_device_type_cuda(), device}));
+    return std::shared_ptr<char>(owner, owner->view().buffer.data);
+  };
+  Gpu gpu{device_, nullptr, allocate};
   check(current_stream(device_, &gpu.stream));
   return gpu;
 }

@@ -61,6 +61,11 @@ class Tensor {
   Tensor to(DType dtype, Device device) &&;
   Tensor to(DType dtype) && { return std::move(*this).to(dtype, device_); }
 
+  // A contiguous copy, broadcast to `sizes`.
+  Tensor contiguous_copy(ShapeRef sizes) const;
+
+  void fill(double value);
+
  private:
   struct Release {
     void operator()(AtenTensorOpaque* handle) const;

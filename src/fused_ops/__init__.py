@@ -1,8 +1,22 @@
 """Fused PyTorch operators. Importing this package registers them under `torch.ops.fused_ops`."""
 
-from fused_ops import reference
+from fused_ops import nn, reference
 from fused_ops._library import build_info
 from fused_ops.gated import act_mul, geglu, glu, swiglu
+from fused_ops.masked import broadcast_mask
+from fused_ops.reductions import gelu_sum
+from fused_ops.welsch import welsch_loss
 
 __version__ = "0.1.0"
-__all__ = ["act_mul", "build_info", "geglu", "glu", "reference", "swiglu"]
+__all__ = [
+    "act_mul",
+    "broadcast_mask",
+    "build_info",
+    "geglu",
+    "gelu_sum",
+    "glu",
+    "nn",
+    "reference",
+    "swiglu",
+    "welsch_loss",
+]

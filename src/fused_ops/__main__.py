@@ -20,6 +20,11 @@ class Demo:
     eager: Callable[..., Tensor]
     tensors: int = 1
     options: tuple[object, ...] = ()
+    masked: bool = False
+
+    def inputs(self, shape: tuple[int, int], dtype: torch.dtype, device: str) -> list[Tensor]:
+        tensors = [torch.randn(shape, dtype=dtype, device=device) for _ in range(self.tensors)]
+        return [*tensors, tensors[0][-1] > 0] if self.masked else tensors
 
     def call(self, namespace: object, *tensors: Tensor) -> Tensor:
         result: Tensor = getattr(namespace, self.name)(*tensors, *self.options)
@@ -36,6 +41,9 @@ DEMOS = [
     Demo("swiglu", partial(_gated, F.silu)),
     Demo("glu", partial(_gated, F.relu), options=("relu",)),
     Demo("act_mul", lambda gate, value: F.gelu(gate) * value, tensors=2, options=("gelu",)),
+    Demo("welsch_loss", lambda a, b: (1 - torch.exp(-((a - b) ** 2))).mean(), tensors=2),
+    Demo("gelu_sum", lambda x: F.gelu(x).sum(0)),
+    Demo("broadcast_mask", lambda x, mask: torch.where(mask, x[0], x), masked=True),
 ]
 
 
@@ -43,8 +51,8 @@ def agrees_with_reference(demo: Demo, tensors: list[Tensor]) -> bool:
     """Compares the result and the gradients with those of the reference in float64."""
 
     def run(namespace: object, dtype: torch.dtype) -> list[Tensor]:
-        leaves = [tensor[:64].to(dtype).requires_grad_() for tensor in tensors]
-        result = demo.call(namespace, *leaves)
+        leaves = [tensor[:64].to(dtype).requires_grad_() for tensor in tensors[: demo.tensors]]
+        result = demo.call(namespace, *leaves, *tensors[demo.tensors :])
         return [result, *torch.autograd.grad(result.sum(), leaves)]
 
     dtype = tensors[0].dtype
@@ -79,7 +87,7 @@ def main() -> int:
     print(f"{'operator':<16}{'check':<8}{'eager µs':>10}{'ours µs':>10}{'speed-up':>10}")
     failures = 0
     for demo in DEMOS:
-        tensors = [torch.randn(shape, dtype=dtype, device=device) for _ in range(demo.tensors)]
+        tensors = demo.inputs(shape, dtype, device)
         correct = agrees_with_reference(demo, tensors)
         failures += not correct
         eager = microseconds(demo.eager, tensors)

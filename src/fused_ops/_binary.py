@@ -1,11 +1,14 @@
 """Shared by the operators whose two tensors broadcast together."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fused_ops._checks import Combined
+from fused_ops._checks import Combined, widened
 from fused_ops._layout import empty_like, same_shape
-from fused_ops._registration import BatchDims
+from fused_ops._registration import BatchDims, Gradients
 
 
 def empty_result(a: Tensor, b: Tensor, both: Combined, dtype: torch.dtype) -> Tensor:
@@ -20,21 +23,35 @@ def empty_gradient(
     return a.new_empty(0, dtype=dtype, device=both.device)
 
 
-def widen_if_summed(x: Tensor, other: Tensor, needs_grad: bool) -> Tensor:
+def _widen_if_summed(x: Tensor, other: Tensor, needs_grad: bool) -> Tensor:
     """Autograd sums the gradient of a broadcast tensor, so its terms must not be rounded first."""
     if not needs_grad or same_shape(x.shape[max(x.dim() - other.dim(), 0) :], other.shape):
         return x
     if same_shape(x.shape, torch.broadcast_shapes(x.shape, other.shape)):
         return x
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(widened(x.dtype))
 
 
-def batch_first(in_dims: BatchDims, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Under vmap, views that broadcast together with the batch as the first dimension."""
-    rank = max(x.dim() - (dim is not None) for x, dim in zip((a, b), in_dims, strict=False))
+def backward_by(kernel: Callable[..., Gradients]) -> Callable[..., Gradients]:
+    """`kernel` takes the gradient, the operator's arguments, and which gradients are needed."""
+
+    def backward(
+        needs: Sequence[bool], grad: Tensor, a: Tensor, b: Tensor, *options: Any
+    ) -> Gradients:
+        a, b = _widen_if_summed(a, b, needs[0]), _widen_if_summed(b, a, needs[1])
+        return kernel(grad, a, b, *options, *needs[:2])
+
+    return backward
+
+
+def batch_first(in_dims: BatchDims, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
+    """For vmap: views that broadcast with the batch first, and one example's result dtype."""
+    ranks = a.dim() - (in_dims[0] is not None), b.dim() - (in_dims[1] is not None)
+    rank, dtype = max(ranks), torch.promote_types(a.dtype, b.dtype)
     if rank == 0:  # Two scalars have an equal say in the dtype, although only one may be batched.
-        dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
+    elif min(ranks) == 0:
+        dtype = a.dtype if ranks[0] else b.dtype
 
     def align(x: Tensor, dim: int | None) -> Tensor:
         if dim is None:
@@ -42,4 +59,4 @@ def batch_first(in_dims: BatchDims, a: Tensor, b: Tensor) -> tuple[Tensor, Tenso
         x = x.movedim(dim, 0)
         return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
 
-    return align(a, in_dims[0]), align(b, in_dims[1])
+    return align(a, in_dims[0]), align(b, in_dims[1]), dtype

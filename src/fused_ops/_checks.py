@@ -12,6 +12,11 @@ from fused_ops._layout import holds
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the arithmetic."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 class Combined(NamedTuple):
     """What two floating-point tensors broadcast and promote to."""
 
@@ -67,6 +72,37 @@ class Checks:
         self.index("dim", dim, x.dim())
         if holds(x.shape[dim] % 2 != 0):
             self.fail(f"x must have an even size along dim {dim}, but got {x.shape[dim]}")
+
+    def welsch(self, beta: float, reduction: str) -> None:
+        if not 1e-18 <= beta <= 1e18:
+            self.fail(f"beta must be in [1e-18, 1e18], but got {beta:g}")
+        self.choice("reduction", reduction, ("none", "mean", "sum"))
+
+    def approximation(self, approximate: str) -> None:
+        self.choice("approximate", approximate, ("none", "tanh"))
+
+    def summed(self, x: Tensor, dim: int) -> None:
+        self.floating("x", x)
+        self.index("dim", dim, max(x.dim(), 1))
+
+    def boolean(self, mask: Tensor) -> None:
+        self.dense("mask", mask)
+        if mask.dtype != torch.bool:
+            self.fail(f"mask must be torch.bool, but got {mask.dtype}. Pass mask.bool()")
+
+    def masked(self, x: Tensor, mask: Tensor, src: int) -> None:
+        self.dense("x", x)
+        self.has_dimensions("x", x)
+        self.boolean(mask)
+        if mask.device != x.device:
+            devices = f"on {x.device} like x, but got {mask.device}"
+            self.fail(f"mask must be {devices}. Pass mask.to(x.device)")
+        sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
+        if mask.dim() >= x.dim() or any(holds(m != n) and holds(m != 1) for m, n in sizes):
+            shapes = f"shape {list(x.shape[1:])}, but got {list(mask.shape)}"
+            self.fail(f"mask must broadcast to one row of x, {shapes}")
+        if not holds(x.shape[0] == 0):
+            self.index("src", src, x.shape[0])
 
     def combine(self, first_name: str, first: Tensor, second_name: str, second: Tensor) -> Combined:
         self.floating(first_name, first)

@@ -30,6 +30,8 @@ class Operator:
     """(needs_input_grad, grad) to the gradients of the leading arguments, by our kernels."""
     batched: Callable[..., Tensor]
     """(in_dims) to the result under vmap, with the batch as its first dimension."""
+    linear: bool = False
+    """Whether it is linear in its first argument, whose values the backward then does not get."""
 
 
 def register(operator: Operator) -> None:
@@ -89,8 +91,9 @@ def _make_function(operator: Operator, op: private.Overload) -> Any:
     call = private.fast_call(op)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
-        ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
+        kept = (None, *args[1:]) if operator.linear else args
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in kept))
+        ctx.options = [None if isinstance(arg, Tensor) else arg for arg in kept]
         with private.below_autograd():
             return call(*args)
 
@@ -98,6 +101,9 @@ def _make_function(operator: Operator, op: private.Overload) -> Any:
         saved = zip(ctx.saved_tensors, ctx.options, strict=True)
         args = [option if tensor is None else tensor for tensor, option in saved]
         if torch.is_grad_enabled() or _is_transformed(grad, *args) or not has_kernels(grad):
+            if operator.linear:  # Any point will do. Its gradient has the result's shape.
+                args[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+                args[0].requires_grad = True
             return _differentiate(operator.reference, ctx.needs_input_grad, grad, args)
         grads = operator.backward(ctx.needs_input_grad, grad, *args)
         return tuple(grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
@@ -127,22 +133,15 @@ def _differentiate(
     return tuple(next(grads) if needed else None for needed in needs)
 
 
-def _example_result(operator: Operator, in_dims: BatchDims, args: Sequence[Any]) -> Tensor:
-    """Checks the arguments as one example of a batch, without allocating."""
-
+def _batched(operator: Operator, in_dims: BatchDims, *args: Any) -> Tensor:
     def example(arg: Any, dim: int | None) -> Any:
         if not isinstance(arg, Tensor):
             return arg
         shape = [size for d, size in enumerate(arg.shape) if d != dim]
         return torch.empty(shape, dtype=arg.dtype, device="meta")
 
-    return operator.fake(*map(example, args, in_dims))
-
-
-def _batched(operator: Operator, in_dims: BatchDims, *args: Any) -> Tensor:
-    # The batch dimension must not change what a 0-dim tensor promotes to.
-    dtype = _example_result(operator, in_dims, args).dtype
-    return operator.batched(in_dims, *args).to(dtype)
+    operator.fake(*map(example, args, in_dims))  # Errors speak of one example, as the caller does.
+    return operator.batched(in_dims, *args)
 
 
 def _checked_reference(operator: Operator, *args: Any) -> Tensor:

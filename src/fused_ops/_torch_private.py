@@ -40,3 +40,10 @@ def fast_call(op: Overload) -> Callable[..., Any]:
 def defaults(op: Overload) -> tuple[Any, ...]:
     """The default of each argument; None where it has none."""
     return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def without_autocast(key: str) -> Any:
+    """A context in which operators skip one autocast dispatch key."""
+    return torch._C._ExcludeDispatchKeyGuard(
+        torch._C.DispatchKeySet(getattr(torch.DispatchKey, key))
+    )

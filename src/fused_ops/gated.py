@@ -90,7 +90,7 @@ def _register_packed(name: str, as_glu: Callable[..., GluOptions]) -> None:
 
 
 def _geglu_options(dim: int, approximate: str, gate: str) -> GluOptions:
-    Checks("geglu").choice("approximate", approximate, reference.GELUS)
+    Checks("geglu").approximation(approximate)
     return reference.GELUS[approximate], dim, gate, None, 0.0
 
 
@@ -104,31 +104,20 @@ def _act_mul_fake(
     return _binary.empty_result(gate, value, both, both.promoted)
 
 
-def _act_mul_backward(
-    needs: Sequence[bool], grad: Tensor, gate: Tensor, value: Tensor, *options: Any
-) -> Gradients:
-    grads: Gradients = torch.ops.fused_ops._act_mul_backward.default(
-        grad,
-        _binary.widen_if_summed(gate, value, needs[0]),
-        _binary.widen_if_summed(value, gate, needs[1]),
-        *options,
-        *needs[:2],
-    )
-    return grads
-
-
 def _act_mul_backward_fake(grad: Tensor, gate: Tensor, value: Tensor, *options: Any) -> Gradients:
     both = Checks("_act_mul_backward").combine("gate", gate, "value", value)
     return tuple(_binary.empty_gradient(gate, value, both, both.exact, n) for n in options[-2:])
 
 
 def _act_mul_batched(in_dims: BatchDims, gate: Tensor, value: Tensor, *options: Any) -> Tensor:
-    return act_mul(*_binary.batch_first(in_dims, gate, value), *options)
+    gate, value, dtype = _binary.batch_first(in_dims, gate, value)
+    return act_mul(gate, value, *options).to(dtype)
 
 
 _register_packed("geglu", _geglu_options)
 _register_packed("swiglu", lambda dim, gate: ("silu", dim, gate, None, 0.0))
 _register_packed("glu", lambda *options: options)
+_act_mul_backward = _binary.backward_by(torch.ops.fused_ops._act_mul_backward.default)
 register(Operator("act_mul", _act_mul_fake, reference.act_mul, _act_mul_backward, _act_mul_batched))
 register_private("_glu_backward", lambda grad, x, *options: empty_like(x))
 register_private("_act_mul_backward", _act_mul_backward_fake)

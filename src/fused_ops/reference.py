@@ -11,14 +11,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fused_ops._checks import Checks
+from fused_ops._checks import Checks, widened
+from fused_ops._layout import holds
 
 # Beyond this, every activation is exactly 0 or exactly linear, even in float64.
 _SATURATION = 800.0
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
@@ -62,7 +59,7 @@ def act_mul(
     checks.clamp(limit, offset)
     both = checks.combine("gate", gate, "value", value)
 
-    dtype = torch.promote_types(both.exact, torch.float32)
+    dtype = widened(both.exact)
     gate, value = gate.to(dtype), value.to(dtype)
     if limit is not None:
         limit = _rounded(limit, dtype)
@@ -93,9 +90,36 @@ def glu(
 
 
 def geglu(x: Tensor, dim: int = -1, approximate: str = "none", gate: str = "second") -> Tensor:
-    Checks("geglu").choice("approximate", approximate, GELUS)
+    Checks("geglu").approximation(approximate)
     return glu(x, GELUS[approximate], dim, gate)
 
 
 def swiglu(x: Tensor, dim: int = -1, gate: str = "second") -> Tensor:
     return glu(x, "silu", dim, gate)
+
+
+def welsch_loss(
+    input: Tensor, target: Tensor, beta: float = 1.0, reduction: str = "mean"
+) -> Tensor:
+    checks = Checks("welsch_loss")
+    checks.welsch(beta, reduction)
+    both = checks.combine("input", input, "target", target)
+
+    dtype = widened(both.exact)
+    z = _clamp((input.to(dtype) - target.to(dtype)) / beta, -_SATURATION, _SATURATION)
+    loss = -torch.expm1(-z * z)
+    if reduction != "none":
+        loss = loss.mean() if reduction == "mean" else loss.sum()
+    return loss.to(both.promoted)
+
+
+def gelu_sum(x: Tensor, dim: int = 0, keepdim: bool = False, approximate: str = "none") -> Tensor:
+    checks = Checks("gelu_sum")
+    checks.approximation(approximate)
+    checks.summed(x, dim)
+    return ACTIVATIONS[GELUS[approximate]](x.to(widened(x.dtype))).sum(dim, keepdim).to(x.dtype)
+
+
+def broadcast_mask(x: Tensor, mask: Tensor, src: int = 0) -> Tensor:
+    Checks("broadcast_mask").masked(x, mask, src)
+    return x.clone() if holds(x.shape[0] == 0) else torch.where(mask, x[src], x)

@@ -6,6 +6,7 @@
 
 #include "core/indexer.h"
 #include "core/map_plan.h"
+#include "core/sum_plan.h"
 
 using namespace fused_ops;
 
@@ -119,6 +120,22 @@ void check_pairs() {
   EXPECT(!paired(alternating, 2) && !paired(odd_rows, 1));
 }
 
+void check_random_sum() {
+  const auto size = [] { return 1 + int64_t(generator() % (uint64_t{1} << generator() % 31)); };
+  const SumShape shape{size(), size(), pick({0, 1}) == 1, int(pick({2, 4, 8, 16})),
+                       int(pick({2, 4, 8}))};
+  if (shape.items * shape.steps > int64_t{1} << 34) return;
+  const SumGrid grid = plan_sum(shape, pick({16, 132}));
+  const int threads = grid.lanes * grid.items_per_block;
+  EXPECT(threads > 0 && threads <= kSumThreads && grid.splits <= 65535);
+  EXPECT(!shape.inner || (threads == kSumThreads && std::has_single_bit(unsigned(grid.lanes))));
+  EXPECT(grid.tiles * grid.items_per_block >= shape.items);
+  EXPECT(grid.splits == ceil_div(shape.steps, grid.steps_per_split));
+  // Partial sums are few, and no thread adds a long chain until the grid is full.
+  EXPECT(grid.splits == 1 || grid.splits * 8 <= shape.steps);
+  EXPECT(grid.splits > 60000 || grid.steps_per_split <= 16 * shape.batch * grid.lanes);
+}
+
 template <class Index>
 void check_divider() {
   constexpr Index kLargest = Index(-1) / 2;
@@ -135,6 +152,7 @@ void check_divider() {
 
 int main() {
   for (int i = 0; i < 3000; ++i) check_random_layout();
+  for (int i = 0; i < 100000; ++i) check_random_sum();
   check_huge_row();
   check_pairs();
   check_divider<uint32_t>();

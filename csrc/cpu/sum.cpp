@@ -1,0 +1,111 @@
+#include "cpu/sum.h"
+
+namespace fused_ops::cpu {
+namespace {
+
+constexpr int64_t kMostSums = 8192;      // For one task, so that they stay in cache.
+constexpr int64_t kLongestChain = 8192;  // Of additions, so that float64 keeps 12 digits.
+constexpr int64_t kEnoughTasks = 64;
+constexpr int64_t kFewTerms = 1024, kShortestRow = 512;
+
+// A part of the loop with sums of its own.
+struct Tile {
+  Loop terms;   // Its result is a dense array of double.
+  Loop finish;  // From that array to the real result.
+  int64_t sums = 1;
+};
+
+Tile make_tile(const Loop& loop, int result) {
+  Tile tile{loop, {{Buffer{nullptr, DType::kFloat64, sizeof(double)}, loop.operands[result]}, {}}};
+  for (Axis& axis : tile.terms.axes) {
+    if (axis.strides[result] == 0) continue;
+    tile.finish.axes.push_back({axis.size, {tile.sums, axis.strides[result]}});
+    axis.strides[result] = tile.sums;
+    tile.sums *= axis.size;
+  }
+  if (tile.finish.axes.empty()) tile.finish.axes.push_back({1, {}});
+  return tile;
+}
+
+void cut_into_tiles(const Loop& loop, int result, std::vector<Tile>& tiles) {
+  int64_t sums = 1;
+  size_t outermost_kept = 0;
+  for (size_t d = 0; d < loop.axes.size(); ++d) {
+    if (loop.axes[d].strides[result] == 0) continue;
+    sums *= loop.axes[d].size;
+    outermost_kept = d;
+  }
+  const int64_t elements = element_count(loop.axes), size = loop.axes[outermost_kept].size;
+  // Cutting rows short slows reading down, so sums of many rows are split by rows instead.
+  const bool cuts_well =
+      outermost_kept > 0 || (size >= 2 * kShortestRow && elements <= sums * kFewTerms);
+  if (sums > kMostSums || (sums > 1 && elements > 2 * kGrain && cuts_well)) {
+    const int64_t half = size > 4 * kLanes ? size / (2 * kLanes) * kLanes : size / 2;
+    cut_into_tiles(slice(loop, outermost_kept, 0, half), result, tiles);
+    cut_into_tiles(slice(loop, outermost_kept, half, size), result, tiles);
+  } else {
+    tiles.push_back(make_tile(loop, result));
+  }
+}
+
+struct Scale {
+  using R = double;
+  double factor;
+
+  Array<double, 1> operator()(double sum) const { return {sum * factor}; }
+};
+
+}  // namespace
+
+void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& add_terms) {
+  std::vector<Tile> tiles;
+  cut_into_tiles(loop, result, tiles);
+  const int64_t count = tiles.size(), elements = element_count(tiles[0].terms.axes);
+  const int64_t splits = std::max(ceil_div(elements / tiles[0].sums, kLongestChain),
+                                  std::min(kEnoughTasks / count, elements / (2 * kGrain)));
+
+  const auto add_split = [&](const Tile& tile, int64_t split, double* sums) {
+    Loop part = tile.terms;
+    part.operands[result] = {reinterpret_cast<char*>(sums), DType::kFloat64, sizeof(double)};
+    const int64_t total = element_count(part.axes);
+    const int64_t length = ceil_div(ceil_div(total, splits), kLanes) * kLanes;
+    add_terms(part, std::min(split * length, total), std::min((split + 1) * length, total));
+  };
+  const auto finish = [&](Tile& tile, double* sums) {
+    tile.finish.operands[0].data = reinterpret_cast<char*>(sums);
+    map<1, 1>(tile.finish, Scale{scale});
+  };
+
+  if (splits == 1) {
+    return parallel_for(count, 1, [&](int64_t begin, int64_t end) {
+      std::vector<double> sums;
+      for (Tile& tile : std::span(tiles).subspan(begin, end - begin)) {
+        sums.assign(tile.sums, 0);
+        add_split(tile, 0, sums.data());
+        finish(tile, sums.data());
+      }
+    });
+  }
+
+  // A cache line of padding keeps threads from sharing one.
+  const int64_t pitch = std::ranges::max(tiles, {}, &Tile::sums).sums + 8;
+  std::vector<double> partials(count * splits * pitch);
+  parallel_for(count * splits, ceil_div(kGrain * splits, elements),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t task = begin; task < end; ++task) {
+                   add_split(tiles[task / splits], task % splits, &partials[task * pitch]);
+                 }
+               });
+  for (int64_t t = 0; t < count; ++t) {
+    double* const sums = &partials[t * splits * pitch];
+    for (int64_t gap = 1; gap < splits; gap *= 2) {  // Pairwise.
+      for (int64_t split = 0; split + gap < splits; split += 2 * gap) {
+        double* const into = sums + split * pitch;
+        for (int64_t i = 0; i < tiles[t].sums; ++i) into[i] += into[gap * pitch + i];
+      }
+    }
+    finish(tiles[t], sums);
+  }
+}
+
+}  // namespace fused_ops::cpu

@@ -1,0 +1,140 @@
+// Sums a functor's terms over a Loop, in an order that depends only on the layout and the device.
+// The result, the loop's last operand, has type Result or the type of the arithmetic.
+#pragma once
+
+#include "kernels/sum_kernels.cuh"
+
+namespace fused_ops::cuda {
+
+template <class Operands, class Result, class Functor>
+void sum_along_axis(Gpu gpu, Loop loop, const Functor& functor, double scale);
+
+template <class R_>
+struct Identity {
+  using R = R_;
+
+  __device__ Array<R, 1> operator()(R partial) const { return {partial}; }
+};
+
+// Points operand `result` of `kept` at a dense array of partial sums for each split, and returns
+// the loop that adds them up, without their address.
+inline Loop redirect_to_partials(Axes& kept, int result, Buffer destination, int64_t splits) {
+  Loop second{{Buffer{}, destination}, {}};
+  int64_t count = 1;
+  for (Axis& axis : kept) {
+    if (axis.size > 1) second.axes.push_back({axis.size, {count, axis.strides[result]}});
+    axis.strides[result] = count;
+    count *= axis.size;
+  }
+  second.axes.push_back({splits, {count, 0}});
+  return second;
+}
+
+template <bool kInner, int kWidth, class Operands, class Result, class Steps, class Functor>
+void launch_sum(Gpu gpu, const Loop& loop, SumAxes& axes, const Functor& functor, double scale) {
+  using R = typename Functor::R;
+  constexpr int kItemWidth = kInner ? 1 : kWidth, kStepWidth = kInner ? kWidth : 1;
+  const Buffer& result = loop.operands[Operands::kCount];
+  const int64_t sums = element_count(axes.kept), terms = element_count(axes.summed);
+  const SumShape shape{sums / kItemWidth, terms / kStepWidth, kInner,
+                       kWidth * Operands::kLargestElement, kSumBatch<Operands, kWidth>};
+  const SumGrid grid = plan_sum(shape, device_info(gpu.device).multiprocessors);
+
+  const auto run = [&](const SumOutput<Result>& output) {
+    const SumWork<Operands, Result, Steps> work{Operands::of(loop),
+                                                output,
+                                                shape.items,
+                                                shape.steps,
+                                                grid.steps_per_split,
+                                                int(terms % kStepWidth),
+                                                {axes.summed, kStepWidth},
+                                                {axes.kept, kItemWidth}};
+    const dim3 threads =
+        kInner ? dim3(grid.lanes, grid.items_per_block) : dim3(grid.items_per_block, grid.lanes);
+    launch(gpu, sum_kernel<kInner, kWidth, Operands, Result, Steps, Functor>,
+           {dim3(grid.tiles, grid.splits), threads}, functor, work);
+  };
+  if (grid.splits == 1) return run({result.data, 0, R(scale), result.element_size == sizeof(R)});
+
+  const auto partials = gpu.allocate(gpu.device, sums * grid.splits * sizeof(R));
+  Loop second = redirect_to_partials(axes.kept, Operands::kCount, result, grid.splits);
+  second.operands[0] = {partials.get(), DType::kOther, sizeof(R)};
+  run({partials.get(), sums, R(1), true});
+  sum_along_axis<cuda::Operands<Types<R>, Types<>>, Result>(gpu, std::move(second), Identity<R>{},
+                                                            scale);
+}
+
+template <class Operands, class Result, class Steps, class Functor>
+void sum_inner(Gpu gpu, Loop& loop, SumAxes& axes, const Functor& functor, double scale) {
+  loop.operands[Operands::kCount].uniform = true;
+  const int64_t row = axes.summed[0].size;
+  const auto suits = [&](int width) {
+    return aligns_to(loop, width) && row >= width && (axes.summed.size() == 1 || row % width == 0);
+  };
+  visit_width<Operands>(suits, [&]<int kWidth>() {
+    launch_sum<true, kWidth, Operands, Result, Steps>(gpu, loop, axes, functor, scale);
+  });
+}
+
+// For a loop with at most one summed axis.
+template <class Operands, class Result, class Functor>
+void sum_along_axis(Gpu gpu, Loop loop, const Functor& functor, double scale) {
+  using Steps = Line<Operands::kCount>;
+  SumAxes axes(loop, Operands::kCount);
+  if (axes.kept.size() > kMaxIndexedAxes) {
+    const size_t outermost =
+        loop.axes.size() - (loop.axes.back().strides[Operands::kCount] ? 1 : 2);
+    for (int64_t i = 0; i < loop.axes[outermost].size; ++i) {
+      sum_along_axis<Operands, Result>(gpu, slice(loop, outermost, i, i + 1), functor, scale);
+    }
+  } else if (axes.inner) {
+    sum_inner<Operands, Result, Steps>(gpu, loop, axes, functor, scale);
+  } else {
+    visit_width<Operands>([&](int width) { return packs_into(loop, width); },
+                          [&]<int kWidth>() {
+                            launch_sum<false, kWidth, Operands, Result, Steps>(gpu, loop, axes,
+                                                                               functor, scale);
+                          });
+  }
+}
+
+// For a loop of at most kMaxIndexedAxes axes, all summed.
+template <class Operands, class Result, class Functor>
+void sum_everything(Gpu gpu, Loop loop, const Functor& functor, double scale) {
+  SumAxes axes(loop, Operands::kCount);
+  if (axes.summed.size() == 1) {
+    sum_inner<Operands, Result, Line<Operands::kCount>>(gpu, loop, axes, functor, scale);
+  } else {
+    sum_inner<Operands, Result, Indexer<uint64_t, Operands::kCount>>(gpu, loop, axes, functor,
+                                                                     scale);
+  }
+}
+
+// Runs a sum of one input along one axis if short_sum_kernel suits it, and says whether it did.
+template <class T, class Result, class Functor>
+bool sum_if_short(Gpu gpu, const Loop& loop, const Functor& functor) {
+  using Input = Operands<Types<T>, Types<>>;
+  using Both = Operands<Types<T>, Types<Result>>;
+  if (element_count(loop.axes) < kFewestForShortSums) return false;
+  const SumAxes axes(loop, 1);
+  Loop marked = loop;
+  marked.operands[1].uniform = axes.inner;
+  if (!axes.inner && packs_into(loop, Input::kWidest)) return false;
+
+  bool is_short = false;
+  const auto suits = [&](int width) { return axes.inner && packs_into(marked, width); };
+  visit_width<Input>(suits, [&]<int kWidth>() {
+    const int64_t steps = axes.summed[0].size / kWidth;
+    is_short = is_short_sum(steps, kWidth * sizeof(T));
+    if (!is_short) return;
+    constexpr int kSegments = packs_for<Input>(32, kWidth);
+    for_each_piece({loop.operands, axes.kept}, 1, [&](const Loop& piece) {
+      const MapWork<Both, kSegments> work(piece, 1);
+      launch(gpu, short_sum_kernel<kWidth, kSegments, Both, Functor>, work.grid(), functor,
+             int(steps), Line<2>(axes.summed, kWidth), work);
+    });
+  });
+  return is_short;
+}
+
+}  // namespace fused_ops::cuda

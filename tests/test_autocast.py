@@ -1,0 +1,35 @@
+"""Autocast combined with graphs and transforms."""
+
+import pytest
+import torch
+from cases import over_cases
+from helpers import result_and_grads
+from torch.testing import assert_close
+
+
+@pytest.mark.slow
+@over_cases()
+def test_same_in_every_mode(device, case):
+    class Mixed(torch.nn.Module):
+        def forward(self, *tensors):
+            with torch.autocast(device, torch.bfloat16):
+                return case(*tensors)
+
+    module, tensors = Mixed(), case.inputs(device, dtype=torch.bfloat16)
+    widens = case.name == "welsch_loss" or (case.name, device) == ("gelu_sum", "cuda")
+    expected = result_and_grads(module, tensors)
+    assert expected[0].dtype == (torch.float32 if widens else torch.bfloat16)
+
+    torch.compiler.reset()
+    traced = torch.jit.trace(module, tensors)
+    exported = torch.export.export(module, tuple(tensors)).run_decompositions()
+    assert f"fused_ops::{case.name}(" in str(traced.graph)
+    assert f"fused_ops.{case.name}." in str(exported.graph)
+    for form in (
+        traced,
+        exported.module(),
+        torch.compile(module, fullgraph=True, backend="aot_eager"),
+    ):
+        assert_close(result_and_grads(form, tensors), expected)
+    assert_close(torch.vmap(module)(*(tensor[None] for tensor in tensors))[0], expected[0])
+    assert_close(torch.func.vjp(module, *tensors)[0], expected[0])

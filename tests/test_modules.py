@@ -1,0 +1,60 @@
+"""fused_ops.nn."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from helpers import assert_same
+
+import fused_ops
+from fused_ops import nn
+
+MASK = torch.tensor([True, False, True, True])
+
+
+@pytest.mark.parametrize(
+    ("module", "arity", "function"),
+    [
+        (nn.WelschLoss(), 2, fused_ops.welsch_loss),
+        (nn.WelschLoss("sum", 2), 2, lambda a, b: fused_ops.welsch_loss(a, b, 2.0, "sum")),
+        (nn.GeluSum(), 1, fused_ops.gelu_sum),
+        (nn.GeluSum(1, True, "tanh"), 1, lambda x: fused_ops.gelu_sum(x, 1, True, "tanh")),
+        (nn.BroadcastMask(MASK, 1), 1, lambda x: fused_ops.broadcast_mask(x, MASK.to(x.device), 1)),
+    ],
+    ids=lambda value: repr(value) if isinstance(value, torch.nn.Module) else "",
+)
+def test_module_is_its_function(device, module, arity, function):
+    module = copy.deepcopy(module).to(device, torch.float16)
+    tensors = [torch.randn(3, 4, device=device) for _ in range(arity)]
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for form in (module, pickle.loads(pickle.dumps(module)), torch.jit.script(module), compiled):
+        assert_same(form(*tensors), function(*tensors))
+
+
+def test_mask_is_saved_only_on_request():
+    assert not nn.BroadcastMask(MASK).state_dict()
+    module = nn.BroadcastMask(~MASK, persistent=True)
+    module.load_state_dict(nn.BroadcastMask(MASK, persistent=True).state_dict())
+    assert_same(module.mask, MASK)
+
+
+def test_loading_leaves_the_callers_mask_alone():
+    mask = MASK.clone()
+    nn.BroadcastMask(mask, persistent=True).load_state_dict({"mask": ~MASK})
+    assert_same(mask, MASK)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: nn.WelschLoss(beta=0), ValueError, "nn.WelschLoss: beta must be in"),
+        (lambda: nn.WelschLoss("max"), ValueError, "reduction must be one of"),
+        (lambda: nn.GeluSum(approximate="erf"), ValueError, "approximate must be one of"),
+        (lambda: nn.BroadcastMask(MASK.int()), ValueError, "must be torch.bool"),
+        (lambda: nn.BroadcastMask([True]), TypeError, "must be a tensor, but got list"),
+    ],
+)
+def test_bad_options_fail_at_construction(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
