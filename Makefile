@@ -32,9 +32,8 @@ format: $(VENV)/.ready
 	$(BIN)/clang-format -i $(CSRC)
 
 polynomials: $(VENV)/.ready
-	$(BIN)/python tools/fit_polynomials.py > $(VENV)/polynomials.h
-	$(BIN)/clang-format --style=file:.clang-format -i $(VENV)/polynomials.h
-	mv $(VENV)/polynomials.h csrc/math/polynomials.h
+	$(BIN)/python tools/fit_polynomials.py
+	$(BIN)/clang-format -i csrc/math/*.h
 
 # Builds a wheel and installs it. Objects stay in build/, so only what changed is compiled again.
 install: $(VENV)/.ready

@@ -17,7 +17,10 @@ over_approximations = pytest.mark.parametrize("approximate", ["none", "tanh"])
 @over_approximations
 @over_dtypes()
 def test_bound_for_every_gate(device, dtype, approximate):
-    check_gelu_sum(oracle.finite_values(dtype, device)[None], approximate=approximate)
+    values = oracle.finite_values(dtype, device)
+    # On the CPU, very negative values take their neighbours off the table's path with them.
+    for x in (values, values[values > -5.99]):
+        check_gelu_sum(x[None], approximate=approximate)
 
 
 @over_approximations

@@ -1,8 +1,9 @@
-"""Fit the kernels' polynomials and print csrc/math/polynomials.h. Run: make polynomials"""
+"""Fit the kernels' polynomials, and write them into csrc/math. Run: make polynomials"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ Array = NDArray[np.float64]
 TAIL_END = 13.4  # Φ(-13.4) is below float32's smallest normal number.
 TAIL_SCALE = 0.3125
 EXPM1_END = 0.5
+TABLE_SCALE = 5.25  # Entries per unit: 32 of them reach 6.
 
 
 @dataclass(frozen=True)
@@ -82,19 +84,44 @@ def solve(fit: Fit) -> tuple[list[float], float]:
     return coefficients, float(np.abs(remainder).max())
 
 
-def main() -> None:
-    print("// Written by tools/fit_polynomials.py: change that script, not this file.")
-    print('#pragma once\n\n#include "math/horner.h"\n\nnamespace fused_ops::math {\n')
-    print(f"constexpr float kTailEnd = {TAIL_END}f;\nconstexpr float kTailScale = {TAIL_SCALE}f;")
-    print(f"constexpr float kExpm1End = {EXPM1_END}f;\n")
+def literals(numbers: Iterable[float]) -> str:
+    return ", ".join(f"{number:.8e}f" for number in numbers)
+
+
+def polynomials() -> Iterator[str]:
+    yield f"constexpr float kTailEnd = {TAIL_END}f;"
+    yield f"constexpr float kTailScale = {TAIL_SCALE}f;"
+    yield f"constexpr float kExpm1End = {EXPM1_END}f;\n"
     for fit in FITS:
         coefficients, error = solve(fit)
         kind = "Relative" if fit.relative else "Absolute"
-        print(f"// {fit.meaning}.\n// {kind} error {error:.1e} on [{fit.low:.3g}, {fit.high:.3g}].")
-        print(f"FUSED_OPS_INLINE float {fit.name}(float x) {{")
-        print(f"  return horner(x, {', '.join(f'{c:.8e}f' for c in coefficients)});\n}}\n")
-    print("}  // namespace fused_ops::math")
+        yield f"// {fit.meaning}.\n// {kind} error {error:.1e} on [{fit.low:.3g}, {fit.high:.3g}]."
+        yield f"FUSED_OPS_INLINE float {fit.name}(float x) {{"
+        yield f"  return horner(x, {literals(coefficients)});\n}}\n"
+
+
+def tail_table() -> Iterator[str]:
+    pieces = [
+        solve(Fit("", "", lambda x, n=n: normal_tail((n + x) / TABLE_SCALE), -0.5, 0.5, terms=6))[0]
+        for n in range(32)
+    ]
+    yield f"constexpr float kTailTableScale = {TABLE_SCALE}f;\n"
+    yield "// Phi(-(n + x) / kTailTableScale) is the sum of kTailTable[k][n] x^k, for |x| <= 1/2."
+    yield "constexpr float kTailTable[6][32] = {"
+    yield from (f"{{{literals(row)}}}," for row in zip(*pieces, strict=True))
+    yield "};\n"
+
+
+def write_header(name: str, includes: str, body: Iterable[str]) -> None:
+    lines = [
+        "// Written by tools/fit_polynomials.py: change that script, not this file.",
+        f"#pragma once\n\n{includes}\nnamespace fused_ops::math {{\n",
+        *body,
+        "}  // namespace fused_ops::math\n",
+    ]
+    (Path(__file__).parent.parent / "csrc" / "math" / name).write_text("\n".join(lines))
 
 
 if __name__ == "__main__":
-    main()
+    write_header("polynomials.h", '#include "math/horner.h"\n', polynomials())
+    write_header("tail_table.h", "", tail_table())

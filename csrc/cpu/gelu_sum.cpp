@@ -1,14 +1,34 @@
 #include "kernels/gelu_sum.h"
 
 #include "cpu/sum.h"
+#include "cpu/tabled_gelu.h"
 #include "math/unary.h"
 
 namespace fused_ops {
+namespace {
+
+template <Precision P>
+struct GeluWithTable : math::Activate<math::Gelu, P> {};
+
+// cpu::sum finds this overload, which leaves to the functor only what the table cannot do.
+template <Precision P>
+void apply(GeluWithTable<P>, Array<const float*, 1> x, Array<float*, 1> terms, int count) {
+  const int done = cpu::tabled_gelu(x[0], terms[0], count);
+  if (done >= count) return;
+  x[0] += done;
+  terms[0] += done;
+  cpu::apply(math::Activate<math::Gelu, P>{}, x, terms, count - done);
+}
+
+}  // namespace
 
 void gelu_sum_forward(Cpu, const Loop& loop, int gelu) {
   visit_float(loop.operands[1].dtype, [&]<class Sum>() {
     visit_type(math::Gelus{}, gelu, [&]<class Gelu>() {
-      cpu::sum<1, 0>(loop, math::Activate<Gelu, kPrecisionOf<Sum>>{}, 1);
+      constexpr Precision P = kPrecisionOf<Sum>;
+      constexpr bool kTabled = std::is_same_v<Gelu, math::Gelu> && P != Precision::k64;
+      cpu::sum<1, 0>(loop, std::conditional_t<kTabled, GeluWithTable<P>, math::Activate<Gelu, P>>{},
+                     1);
     });
   });
 }

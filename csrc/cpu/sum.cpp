@@ -6,7 +6,7 @@ namespace {
 constexpr int64_t kMostSums = 8192;      // For one task, so that they stay in cache.
 constexpr int64_t kLongestChain = 8192;  // Of additions, so that float64 keeps 12 digits.
 constexpr int64_t kEnoughTasks = 64;
-constexpr int64_t kFewTerms = 1024, kShortestRow = 512;
+constexpr int64_t kFewTerms = 1024, kShortestRow = 1024;
 
 // A part of the loop with sums of its own.
 struct Tile {
@@ -48,6 +48,24 @@ void cut_into_tiles(const Loop& loop, int result, std::vector<Tile>& tiles) {
   }
 }
 
+// Zeros that start on a cache line, so that no vector access straddles two.
+class Accumulators {
+ public:
+  static constexpr int kPerLine = 8;
+
+  double* reset(int64_t count) {
+    lines_.assign(ceil_div(count, kPerLine), {});
+    return reinterpret_cast<double*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    double sums[kPerLine];
+  };
+
+  std::vector<Line> lines_;
+};
+
 struct Scale {
   using R = double;
   double factor;
@@ -78,18 +96,20 @@ void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& ad
 
   if (splits == 1) {
     return parallel_for(count, 1, [&](int64_t begin, int64_t end) {
-      std::vector<double> sums;
+      Accumulators accumulators;
       for (Tile& tile : std::span(tiles).subspan(begin, end - begin)) {
-        sums.assign(tile.sums, 0);
-        add_split(tile, 0, sums.data());
-        finish(tile, sums.data());
+        double* const sums = accumulators.reset(tile.sums);
+        add_split(tile, 0, sums);
+        finish(tile, sums);
       }
     });
   }
 
-  // A cache line of padding keeps threads from sharing one.
-  const int64_t pitch = std::ranges::max(tiles, {}, &Tile::sums).sums + 8;
-  std::vector<double> partials(count * splits * pitch);
+  // Whole cache lines, so that threads share none.
+  const int64_t most_sums = std::ranges::max_element(tiles, {}, &Tile::sums)->sums;
+  const int64_t pitch = ceil_div(most_sums, Accumulators::kPerLine) * Accumulators::kPerLine;
+  Accumulators accumulators;
+  double* const partials = accumulators.reset(count * splits * pitch);
   parallel_for(count * splits, ceil_div(kGrain * splits, elements),
                [&](int64_t begin, int64_t end) {
                  for (int64_t task = begin; task < end; ++task) {

@@ -45,7 +45,7 @@ def _kernel(op: private.Overload, twin: private.Overload, key: str) -> Callable[
         with private.without_autocast(key):
             if not any(isinstance(arg, Tensor) and arg.dtype in _HALVES for arg in args):
                 return op(*args)
-            if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            if private.is_tracing() or torch.compiler.is_exporting():
                 return op(*_widen(args))  # A saved graph names public operators only.
             return twin(*args, *defaults[len(args) :])
 

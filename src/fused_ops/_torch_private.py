@@ -11,6 +11,7 @@ Overload = torch._ops.OpOverload
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 in_func_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
+is_tracing = torch._C._is_tracing
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # From `is_grads_batched=True`.
 
 _traced_a_tangent = False
