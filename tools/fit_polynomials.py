@@ -100,16 +100,17 @@ def polynomials() -> Iterator[str]:
         yield f"  return horner(x, {literals(coefficients)});\n}}\n"
 
 
-def tail_table() -> Iterator[str]:
-    pieces = [
-        solve(Fit("", "", lambda x, n=n: normal_tail((n + x) / TABLE_SCALE), -0.5, 0.5, terms=6))[0]
-        for n in range(32)
-    ]
+def tail_tables() -> Iterator[str]:
+    def piece(n: int, terms: int) -> list[float]:
+        return solve(Fit("", "", lambda x: normal_tail((n + x) / TABLE_SCALE), -0.5, 0.5, terms))[0]
+
     yield f"constexpr float kTailTableScale = {TABLE_SCALE}f;\n"
-    yield "// Phi(-(n + x) / kTailTableScale) is the sum of kTailTable[k][n] x^k, for |x| <= 1/2."
-    yield "constexpr float kTailTable[6][32] = {"
-    yield from (f"{{{literals(row)}}}," for row in zip(*pieces, strict=True))
-    yield "};\n"
+    yield "// Phi(-(n + x) / kTailTableScale) is the sum of table[k][n] x^k, for |x| <= 1/2."
+    for bits, terms in ((16, 5), (32, 6)):
+        rows = zip(*(piece(n, terms) for n in range(32)), strict=True)
+        yield f"constexpr float kTailTable{bits}[{terms}][32] = {{"
+        yield from (f"{{{literals(row)}}}," for row in rows)
+        yield "};\n"
 
 
 def write_header(name: str, includes: str, body: Iterable[str]) -> None:
@@ -124,4 +125,4 @@ def write_header(name: str, includes: str, body: Iterable[str]) -> None:
 
 if __name__ == "__main__":
     write_header("polynomials.h", '#include "math/horner.h"\n', polynomials())
-    write_header("tail_table.h", "", tail_table())
+    write_header("tail_table.h", "", tail_tables())

@@ -126,18 +126,21 @@ void Blocks::write(int operand, const R* values) const {
 
 template <class R>
 void Blocks::add(int operand, const R* values) const {
+  const Buffer& buffer = loop_.operands[operand];
   const int64_t stride = loop_.axes[0].strides[operand];
-  vectorised([&] {
-    const R* from = values;
-    for (const Run& run : runs()) {
-      double* to = reinterpret_cast<double*>(loop_.operands[operand].data) + run.start[operand];
-      if (stride == 0) {
-        *to += total_of(from, run.size);
-      } else {
-        for_each_offset(run.size, stride, [=](int64_t i, int64_t at) { to[at] += from[i]; });
+  visit_type(Types<float, double>{}, buffer.dtype == DType::kFloat64, [&]<class T>() {
+    vectorised([&] {
+      const R* from = values;
+      for (const Run& run : runs()) {
+        T* to = reinterpret_cast<T*>(buffer.data) + run.start[operand];
+        if (stride == 0) {
+          *to += total_of(from, run.size);
+        } else {
+          for_each_offset(run.size, stride, [=](int64_t i, int64_t at) { to[at] += from[i]; });
+        }
+        from += run.size;
       }
-      from += run.size;
-    }
+    });
   });
 }
 

@@ -42,7 +42,7 @@ class Blocks {
   template <class R>
   void write(int operand, const R* values) const;
 
-  // Adds the values to an operand of doubles, which may repeat along any axis.
+  // Adds the values to a float32 or float64 operand, which may repeat along any axis.
   template <class R>
   void add(int operand, const R* values) const;
 

@@ -13,7 +13,7 @@ struct GeluWithTable : math::Activate<math::Gelu, P> {};
 // cpu::sum finds this overload, which leaves to the functor only what the table cannot do.
 template <Precision P>
 void apply(GeluWithTable<P>, Array<const float*, 1> x, Array<float*, 1> terms, int count) {
-  const int done = cpu::tabled_gelu(x[0], terms[0], count);
+  const int done = cpu::tabled_gelu(P, x[0], terms[0], count);
   if (done >= count) return;
   x[0] += done;
   terms[0] += done;

@@ -5,12 +5,13 @@ namespace {
 
 constexpr int64_t kMostSums = 8192;      // For one task, so that they stay in cache.
 constexpr int64_t kLongestChain = 8192;  // Of additions, so that float64 keeps 12 digits.
+constexpr int64_t kLongestFloatChain = 32;
 constexpr int64_t kEnoughTasks = 64;
 constexpr int64_t kFewTerms = 1024, kShortestRow = 1024;
 
 // A part of the loop with sums of its own.
 struct Tile {
-  Loop terms;   // Its result is a dense array of double.
+  Loop terms;   // Its result is a dense array.
   Loop finish;  // From that array to the real result.
   int64_t sums = 1;
 };
@@ -66,6 +67,28 @@ class Accumulators {
   std::vector<Line> lines_;
 };
 
+// Adds a range of a tile's terms to `sums`. Where whole rows of float32 terms are added, a few rows
+// at a time go into float32 first, which spares most of the conversions.
+void add_range(const Tile& tile, int result, bool float_terms, int64_t begin, int64_t end,
+               const AddTerms& add_terms, double* sums) {
+  Loop part = tile.terms;
+  const bool by_rows = part.axes.size() == 2 && part.axes[0].strides[result] == 1 &&
+                       part.axes[1].strides[result] == 0 && tile.sums >= 4 * kLanes;
+  if (!float_terms || !by_rows) {
+    part.operands[result] = {reinterpret_cast<char*>(sums), DType::kFloat64, sizeof(double)};
+    return add_terms(part, begin, end);
+  }
+  alignas(64) float recent[kMostSums];
+  part.operands[result] = {reinterpret_cast<char*>(recent), DType::kFloat32, sizeof(float)};
+  for (const int64_t count = tile.sums; begin < end; begin += kLongestFloatChain * count) {
+    std::fill_n(recent, count, 0.f);
+    add_terms(part, begin, std::min(begin + kLongestFloatChain * count, end));
+    vectorised([&] {
+      for (int64_t i = 0; i < count; ++i) sums[i] += recent[i];
+    });
+  }
+}
+
 struct Scale {
   using R = double;
   double factor;
@@ -83,11 +106,11 @@ void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& ad
                                   std::min(kEnoughTasks / count, elements / (2 * kGrain)));
 
   const auto add_split = [&](const Tile& tile, int64_t split, double* sums) {
-    Loop part = tile.terms;
-    part.operands[result] = {reinterpret_cast<char*>(sums), DType::kFloat64, sizeof(double)};
-    const int64_t total = element_count(part.axes);
+    const int64_t total = element_count(tile.terms.axes);
     const int64_t length = ceil_div(ceil_div(total, splits), kLanes) * kLanes;
-    add_terms(part, std::min(split * length, total), std::min((split + 1) * length, total));
+    add_range(tile, result, loop.operands[0].dtype != DType::kFloat64,
+              std::min(split * length, total), std::min((split + 1) * length, total), add_terms,
+              sums);
   };
   const auto finish = [&](Tile& tile, double* sums) {
     tile.finish.operands[0].data = reinterpret_cast<char*>(sums);

@@ -1,4 +1,4 @@
-// Sums a functor's terms over a Loop on the CPU, in float64. The work is cut up by shape alone, so
+// Sums a functor's terms over a Loop on the CPU. The work is cut up by shape alone, so
 // the bits do not depend on the number of threads.
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace fused_ops::cpu {
 
-// Adds the terms of a loop's elements number `begin` to `end` to its result, an array of double.
+// Adds the terms of a loop's elements number `begin` to `end` to its result, a dense array.
 using AddTerms = std::function<void(const Loop& loop, int64_t begin, int64_t end)>;
 
 // Operand `result` has stride 0 along the summed axes, and gets the sums times `scale`.

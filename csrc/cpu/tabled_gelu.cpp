@@ -11,12 +11,13 @@ namespace fused_ops::cpu {
 namespace {
 
 #ifdef __x86_64__
-__attribute__((target("avx512f,avx512dq"))) int look_up(const float* x, float* result, int count) {
-  constexpr int kTerms = sizeof(math::kTailTable) / sizeof(math::kTailTable[0]);
+template <int kTerms>
+__attribute__((target("avx512f,avx512dq"))) int look_up(const float (&table)[kTerms][32],
+                                                        const float* x, float* result, int count) {
   __m512 low[kTerms], high[kTerms];
   for (int k = 0; k < kTerms; ++k) {
-    low[k] = _mm512_loadu_ps(math::kTailTable[k]);
-    high[k] = _mm512_loadu_ps(math::kTailTable[k] + 16);
+    low[k] = _mm512_loadu_ps(table[k]);
+    high[k] = _mm512_loadu_ps(table[k] + 16);
   }
   const __m512 end = _mm512_set1_ps(31.49f / math::kTailTableScale);
   const __m512 rounder = _mm512_set1_ps(0x1.8p23f);  // Leaves the nearest integer in the low bits.
@@ -44,9 +45,12 @@ __attribute__((target("avx512f,avx512dq"))) int look_up(const float* x, float* r
 
 }  // namespace
 
-int tabled_gelu(const float* x, float* result, int count) {
+int tabled_gelu(Precision precision, const float* x, float* result, int count) {
 #ifdef __x86_64__
-  if (isa() == Isa::kAvx512) return look_up(x, result, count);
+  if (isa() == Isa::kAvx512) {
+    return precision == Precision::k16 ? look_up(math::kTailTable16, x, result, count)
+                                       : look_up(math::kTailTable32, x, result, count);
+  }
 #endif
   return 0;
 }
