@@ -10,9 +10,9 @@ namespace fused_ops::cuda {
 
 constexpr int kMapThreads = 256;
 
-// About 32 bytes in flight for each thread keep the memory busy.
-template <class Operands, int kWidth>
-constexpr int kMapSegments = packs_for<Operands>(32, kWidth);
+// This many bytes in flight for each thread keep the memory busy. An operator whose inputs come
+// partly from cache asks for more.
+constexpr int kMapBytes = 32;
 
 // The work of one launch: thread i takes the pack at indexer.locate(i) in each segment.
 template <class Operands, int kSegments>
@@ -53,25 +53,26 @@ __global__ __launch_bounds__(kMapThreads) void map_kernel(
   }
 }
 
-template <int kWidth, class Operands, class Functor>
+template <int kWidth, int kBytes, class Operands, class Functor>
 void launch_map(Gpu gpu, const Loop& piece, const Functor& functor) {
-  constexpr int kSegments = kMapSegments<Operands, kWidth>;
+  constexpr int kSegments = packs_for<Operands>(kBytes, kWidth);
   const MapWork<Operands, kSegments> work(piece, kWidth);
   launch(gpu, map_kernel<kWidth, kSegments, Operands, Functor>, work.grid(), functor, work);
 }
 
-template <class Operands, class Functor>
+template <class Operands, int kBytes = kMapBytes, class Functor>
 void map(Gpu gpu, const Loop& loop, const Functor& functor) {
   const auto run = [&](const Loop& piece) {
-    visit_width<Operands>([&](int width) { return packs_into(piece, width); },
-                          [&]<int kWidth>() { launch_map<kWidth, Operands>(gpu, piece, functor); });
+    visit_width<Operands>(
+        [&](int width) { return packs_into(piece, width); },
+        [&]<int kWidth>() { launch_map<kWidth, kBytes, Operands>(gpu, piece, functor); });
   };
   for_each_piece(loop, Operands::kWidest, std::ref(run));
 }
 
 // Runs the loop only if all of it packs into 16 bytes, and says whether it did. It compiles one
 // kernel, for shortcuts that have a general path to fall back on.
-template <class Operands, class Functor>
+template <class Operands, int kBytes = kMapBytes, class Functor>
 bool map_if_packed(Gpu gpu, const Loop& loop, const Functor& functor) {
   constexpr int kWidth = Operands::kWidest;
   // Spares the usual case, which fails here, the copies below.
@@ -82,7 +83,7 @@ bool map_if_packed(Gpu gpu, const Loop& loop, const Functor& functor) {
   for (const Loop& piece : pieces) {
     if (!packs_into(piece, kWidth)) return false;
   }
-  for (const Loop& piece : pieces) launch_map<kWidth, Operands>(gpu, piece, functor);
+  for (const Loop& piece : pieces) launch_map<kWidth, kBytes, Operands>(gpu, piece, functor);
   return true;
 }
 

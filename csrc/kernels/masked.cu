@@ -17,10 +17,11 @@ struct Select {
 using cuda::Operands;
 
 void select_bits(Gpu gpu, const Loop& loop) {
+  constexpr int kBytes = 2 * cuda::kMapBytes;  // The source row and the mask come from cache.
   visit_bits(loop.operands[0].element_size, [&]<class T>() {
     using MaskedRows = Operands<Types<T, T, cuda::Uniform<uint8_t>>, Types<T>>;
-    if (cuda::map_if_packed<MaskedRows>(gpu, loop, cuda::Select<T>{})) return;
-    cuda::map<Operands<Types<T, T, uint8_t>, Types<T>>>(gpu, loop, cuda::Select<T>{});
+    if (cuda::map_if_packed<MaskedRows, kBytes>(gpu, loop, cuda::Select<T>{})) return;
+    cuda::map<Operands<Types<T, T, uint8_t>, Types<T>>, kBytes>(gpu, loop, cuda::Select<T>{});
   });
 }
 

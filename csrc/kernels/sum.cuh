@@ -127,7 +127,7 @@ bool sum_if_short(Gpu gpu, const Loop& loop, const Functor& functor) {
     const int64_t steps = axes.summed[0].size / kWidth;
     is_short = is_short_sum(steps, kWidth * sizeof(T));
     if (!is_short) return;
-    constexpr int kSegments = packs_for<Input>(32, kWidth);
+    constexpr int kSegments = packs_for<Input>(kMapBytes, kWidth);
     for_each_piece({loop.operands, axes.kept}, 1, [&](const Loop& piece) {
       const MapWork<Both, kSegments> work(piece, 1);
       launch(gpu, short_sum_kernel<kWidth, kSegments, Both, Functor>, work.grid(), functor,
