@@ -62,14 +62,18 @@ SumGrid plan_sum(const SumShape& shape, int multiprocessors) {
 
   SumGrid grid = shape.inner ? inner_block(shape, wanted_lanes)
                              : outer_block(shape, wanted_lanes, 2 * kLineBytes);
-  if (!needs_splits(grid, shape, multiprocessors)) return grid;
+  bool split = needs_splits(grid, shape, multiprocessors);
 
   // Narrower tiles make more blocks. Less than a cache line only pays on small inputs.
-  for (int row_bytes = kLineBytes; !shape.inner && row_bytes >= kSectorBytes; row_bytes /= 2) {
+  const int narrowest = steps_per_thread <= shape.batch ? kSectorBytes : kLineBytes;
+  for (int row_bytes = kLineBytes; !shape.inner && row_bytes >= narrowest; row_bytes /= 2) {
+    if (!split && grid.tiles >= multiprocessors) break;
     const SumGrid narrow = outer_block(shape, wanted_lanes, row_bytes);
-    const bool affordable = row_bytes == kLineBytes || steps_per_thread <= shape.batch;
-    if (affordable && !needs_splits(narrow, shape, multiprocessors)) return narrow;
+    if (needs_splits(narrow, shape, multiprocessors)) continue;
+    grid = narrow;
+    split = false;
   }
+  if (!split) return grid;
 
   const int64_t steps = ceil_div(shape.steps, grid.lanes);
   const int64_t filling = std::min(resident_blocks / grid.tiles, shape.steps / kFewestStepsInSplit);
