@@ -87,7 +87,7 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
         cells = [f"ours {row['microseconds']['ours']:.2f}"]
         for name, ratio in row["ratios"].items():
             target = row["targets"].get(name, 0)
-            verdict = f", SHORT of {target}" if ratio < target else ""
+            verdict = f", SHORT of {target:.3g}" if ratio < target else ""
             cells.append(f"{name} {row['microseconds'][name]:.2f} ({ratio:.3f}×{verdict})")
         if row["peak_bytes"]:
             cells.append("MiB " + "/".join(f"{n / 2**20:.0f}" for n in row["peak_bytes"].values()))

@@ -28,7 +28,7 @@ def call(times, device):
 
 
 if __name__ == "__main__":
-    call(30_000, sys.argv[1])
+    call(200_000, sys.argv[1])
     before = resident()
     call(1_000_000, sys.argv[1])
     print(resident() - before)

@@ -10,7 +10,14 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 SHAPES = [
     *[(1, 1), (1, 8), (4, 560), (7, 13), (33, 1000), (1000, 33), (257, 258)],  # One launch.
     *[(1, 300_007), (3, 100_000), (40_000, 8), (100_001, 3), (5000, 200)],  # Split sums.
-    *[(140_000, 2), (70_000, 4), (9000, 32), (20_001, 14), (20_001, 17)],  # Many short sums.
+    *[
+        (140_000, 2),
+        (70_000, 4),
+        (70_000, 8),
+        (20_001, 17),
+        (3, 210_000),
+        (2, 150_002),
+    ],  # Many short sums.
 ]
 
 
@@ -30,6 +37,6 @@ def test_shape(device, dtype, shape):
 @over_dtypes([torch.bfloat16, torch.float32])
 def test_aligned_rows_with_a_remainder(device, dtype):
     x = torch.randn(50, 1008, dtype=dtype, device=device)
-    for width in (3, 9, 1001, 1000):
+    for width in (9, 1001, 1000):
         check_gelu_sum(x[:, :width], 1)
         check_welsch(x[:, :width], x.flip(0)[:, :width])

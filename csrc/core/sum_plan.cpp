@@ -22,8 +22,9 @@ int packs_in(int bytes, const SumShape& shape) {
 }
 
 SumGrid inner_block(const SumShape& shape, int64_t wanted_lanes) {
+  // A sum's threads read whole sectors together, unless that leaves each too little to do.
   const int64_t coalescing =
-      std::min<int64_t>(ceil_div(shape.steps, shape.batch), packs_in(kLineBytes / 2, shape));
+      std::min<int64_t>(ceil_div(shape.steps, 2 * shape.batch), packs_in(kSectorBytes, shape));
   const int lanes = power_of_two_lanes(std::max(wanted_lanes, coalescing));
   return {lanes, kSumThreads / lanes, ceil_div(shape.items, kSumThreads / lanes), 1, shape.steps};
 }
@@ -51,6 +52,14 @@ SumAxes::SumAxes(const Loop& loop, int result) : inner(loop.axes[0].strides[resu
   for (const Axis& axis : loop.axes) (axis.strides[result] == 0 ? summed : kept).push_back(axis);
   if (kept.empty()) kept.push_back({1, {}});
   if (summed.empty()) summed.push_back({1, {}});
+}
+
+bool is_short_sum(const SumShape& shape, int multiprocessors) {
+  // In an inner sum, neighbouring threads read a row apart. The L1 cache makes up for short rows.
+  const int longest = shape.inner ? std::min(16, kLineBytes / 2 / shape.pack_bytes) : 32;
+  // A thread waits for each step in turn, so more steps need more threads to hide that.
+  const int64_t threads = shape.items / shape.batch;
+  return shape.steps <= longest && threads >= shape.steps * multiprocessors * kWarpSize;
 }
 
 SumGrid plan_sum(const SumShape& shape, int multiprocessors) {

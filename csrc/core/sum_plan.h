@@ -35,13 +35,13 @@ struct SumGrid {
 // Also bounds how many terms a thread adds in a row, and so the rounding error.
 SumGrid plan_sum(const SumShape& shape, int multiprocessors);
 
-// Below this many elements, a sum is all latency, and gains from a thread for every term.
-constexpr int64_t kFewestForShortSums = 1 << 18;
+// Whether one thread should add all the steps of `shape.batch` items.
+bool is_short_sum(const SumShape& shape, int multiprocessors);
 
-// Whether one thread should add all the steps of a sum. Neighbouring threads then read a row apart,
-// which the L1 cache makes up for only while rows are short.
-constexpr bool is_short_sum(int64_t steps, int pack_bytes) {
-  return steps <= 16 && steps * pack_bytes <= 64;
+// Whether the time is all latency, which is least with a thread for each sum and no barrier.
+constexpr int kTinySumBatch = 4;
+constexpr bool is_tiny_sum(int64_t sums, int64_t terms) {
+  return terms <= 2 * kTinySumBatch && sums <= 1 << 16;
 }
 
 }  // namespace fused_ops

@@ -1,5 +1,7 @@
 #include "cpu/sum.h"
 
+#include <memory>
+
 namespace fused_ops::cpu {
 namespace {
 
@@ -49,22 +51,21 @@ void cut_into_tiles(const Loop& loop, int result, std::vector<Tile>& tiles) {
   }
 }
 
-// Zeros that start on a cache line, so that no vector access straddles two.
+// Starts on a cache line, so that no vector access straddles two.
 class Accumulators {
  public:
   static constexpr int kPerLine = 8;
 
-  double* reset(int64_t count) {
-    lines_.assign(ceil_div(count, kPerLine), {});
-    return reinterpret_cast<double*>(lines_.data());
-  }
+  explicit Accumulators(int64_t count) : lines_(new Line[ceil_div(count, kPerLine)]) {}
+
+  double* data() const { return reinterpret_cast<double*>(lines_.get()); }
 
  private:
   struct alignas(64) Line {
     double sums[kPerLine];
   };
 
-  std::vector<Line> lines_;
+  std::unique_ptr<Line[]> lines_;
 };
 
 // Adds a range of a tile's terms to `sums`. Where whole rows of float32 terms are added, a few rows
@@ -89,6 +90,18 @@ void add_range(const Tile& tile, int result, bool float_terms, int64_t begin, in
   }
 }
 
+// Adds `rows` arrays of `count` sums into the first.
+void add_pairwise(double* sums, int64_t count, int64_t rows, int64_t pitch) {
+  vectorised([=] {
+    for (int64_t gap = 1; gap < rows; gap *= 2) {
+      for (int64_t row = 0; row + gap < rows; row += 2 * gap) {
+        double* const into = sums + row * pitch;
+        for (int64_t i = 0; i < count; ++i) into[i] += into[gap * pitch + i];
+      }
+    }
+  });
+}
+
 struct Scale {
   using R = double;
   double factor;
@@ -106,6 +119,7 @@ void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& ad
                                   std::min(kEnoughTasks / count, elements / (2 * kGrain)));
 
   const auto add_split = [&](const Tile& tile, int64_t split, double* sums) {
+    std::fill_n(sums, tile.sums, 0.0);
     const int64_t total = element_count(tile.terms.axes);
     const int64_t length = ceil_div(ceil_div(total, splits), kLanes) * kLanes;
     add_range(tile, result, loop.operands[0].dtype != DType::kFloat64,
@@ -117,38 +131,35 @@ void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& ad
     map<1, 1>(tile.finish, Scale{scale});
   };
 
+  // Whole cache lines, so that threads share none.
+  const int64_t most_sums = std::ranges::max_element(tiles, {}, &Tile::sums)->sums;
+  const int64_t pitch = ceil_div(most_sums, Accumulators::kPerLine) * Accumulators::kPerLine;
+
   if (splits == 1) {
     return parallel_for(count, 1, [&](int64_t begin, int64_t end) {
-      Accumulators accumulators;
+      const Accumulators sums(pitch);
       for (Tile& tile : std::span(tiles).subspan(begin, end - begin)) {
-        double* const sums = accumulators.reset(tile.sums);
-        add_split(tile, 0, sums);
-        finish(tile, sums);
+        add_split(tile, 0, sums.data());
+        finish(tile, sums.data());
       }
     });
   }
 
-  // Whole cache lines, so that threads share none.
-  const int64_t most_sums = std::ranges::max_element(tiles, {}, &Tile::sums)->sums;
-  const int64_t pitch = ceil_div(most_sums, Accumulators::kPerLine) * Accumulators::kPerLine;
-  Accumulators accumulators;
-  double* const partials = accumulators.reset(count * splits * pitch);
+  const Accumulators accumulators(count * splits * pitch);
+  double* const partials = accumulators.data();
   parallel_for(count * splits, ceil_div(kGrain * splits, elements),
                [&](int64_t begin, int64_t end) {
                  for (int64_t task = begin; task < end; ++task) {
                    add_split(tiles[task / splits], task % splits, &partials[task * pitch]);
                  }
                });
-  for (int64_t t = 0; t < count; ++t) {
-    double* const sums = &partials[t * splits * pitch];
-    for (int64_t gap = 1; gap < splits; gap *= 2) {  // Pairwise.
-      for (int64_t split = 0; split + gap < splits; split += 2 * gap) {
-        double* const into = sums + split * pitch;
-        for (int64_t i = 0; i < tiles[t].sums; ++i) into[i] += into[gap * pitch + i];
-      }
+  parallel_for(count, ceil_div(kGrain, splits * pitch), [&](int64_t begin, int64_t end) {
+    for (int64_t t = begin; t < end; ++t) {
+      double* const sums = &partials[t * splits * pitch];
+      add_pairwise(sums, tiles[t].sums, splits, pitch);
+      finish(tiles[t], sums);
     }
-    finish(tiles[t], sums);
-  }
+  });
 }
 
 }  // namespace fused_ops::cpu

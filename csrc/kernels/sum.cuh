@@ -110,30 +110,44 @@ void sum_everything(Gpu gpu, Loop loop, const Functor& functor, double scale) {
   }
 }
 
+template <bool kInner, int kWidth, int kSegments, int kBatch, class Operands, class Functor>
+void launch_short_sum(Gpu gpu, const Loop& loop, const SumAxes& axes, const Functor& functor) {
+  constexpr int kItemWidth = kInner ? 1 : kWidth, kStepWidth = kInner ? kWidth : 1;
+  const auto run = [&](const Loop& piece) {
+    const MapWork<Operands, kSegments> work(piece, kItemWidth);
+    launch(gpu, short_sum_kernel<kInner, kWidth, kSegments, kBatch, Operands, Functor>, work.grid(),
+           functor, int(axes.summed[0].size / kStepWidth), Line<2>(axes.summed, kStepWidth), work);
+  };
+  for_each_piece({loop.operands, axes.kept}, kItemWidth, std::ref(run));
+}
+
 // Runs a sum of one input along one axis if short_sum_kernel suits it, and says whether it did.
 template <class T, class Result, class Functor>
-bool sum_if_short(Gpu gpu, const Loop& loop, const Functor& functor) {
+bool sum_if_short(Gpu gpu, Loop loop, const Functor& functor) {
   using Input = Operands<Types<T>, Types<>>;
   using Both = Operands<Types<T>, Types<Result>>;
-  if (element_count(loop.axes) < kFewestForShortSums) return false;
   const SumAxes axes(loop, 1);
-  Loop marked = loop;
-  marked.operands[1].uniform = axes.inner;
-  if (!axes.inner && packs_into(loop, Input::kWidest)) return false;
+  const int64_t sums = element_count(axes.kept), terms = axes.summed[0].size;
+  if (is_tiny_sum(sums, terms)) {
+    launch_short_sum<false, 1, 1, kTinySumBatch, Both>(gpu, loop, axes, functor);
+    return true;
+  }
 
   bool is_short = false;
-  const auto suits = [&](int width) { return axes.inner && packs_into(marked, width); };
-  visit_width<Input>(suits, [&]<int kWidth>() {
-    const int64_t steps = axes.summed[0].size / kWidth;
-    is_short = is_short_sum(steps, kWidth * sizeof(T));
-    if (!is_short) return;
-    constexpr int kSegments = packs_for<Input>(kMapBytes, kWidth);
-    for_each_piece({loop.operands, axes.kept}, 1, [&](const Loop& piece) {
-      const MapWork<Both, kSegments> work(piece, 1);
-      launch(gpu, short_sum_kernel<kWidth, kSegments, Both, Functor>, work.grid(), functor,
-             int(steps), Line<2>(axes.summed, kWidth), work);
-    });
-  });
+  loop.operands[1].uniform = axes.inner;
+  visit_width<Input>(
+      [&](int width) { return packs_into(loop, width); },
+      [&]<int kWidth>() {
+        constexpr int kSegments = packs_for<Input>(kMapBytes, kWidth);
+        const SumShape shape{sums / (axes.inner ? 1 : kWidth), terms / (axes.inner ? kWidth : 1),
+                             axes.inner, kWidth * sizeof(T), kSegments};
+        is_short = is_short_sum(shape, device_info(gpu.device).multiprocessors);
+        if (!is_short) return;
+        constexpr bool kPacked = kWidth > 1;  // Without packs, the two kinds of sum are the same.
+        const auto run = axes.inner ? launch_short_sum<kPacked, kWidth, kSegments, 1, Both, Functor>
+                                    : launch_short_sum<false, kWidth, kSegments, 1, Both, Functor>;
+        run(gpu, loop, axes, functor);
+      });
   return is_short;
 }
 

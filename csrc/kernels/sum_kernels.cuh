@@ -166,38 +166,45 @@ __global__ __launch_bounds__(kSumThreads, kSumBlocksPerMultiprocessor) void sum_
   if (active && lane == 0) work.output.store(position[Operands::kCount], sums);
 }
 
-// For many sums of a few terms, where sum_kernel's set-up would cost more than the terms. A thread
-// adds whole sums by itself, one in each segment. The only output of Operands is the sum.
-template <int kWidth, int kSegments, class Operands, class Functor>
+// For sums of a few terms, where sum_kernel's set-up would cost more than the terms. A thread adds
+// whole sums by itself, in each segment, kBatch steps at a time. The only output is the sum.
+template <bool kInner, int kWidth, int kSegments, int kBatch, class Operands, class Functor>
 __global__ __launch_bounds__(kMapThreads) void short_sum_kernel(
     const Functor functor, const int steps, const Line<Operands::kCount> summed,
     const __grid_constant__ MapWork<Operands, kSegments> work) {
+  constexpr int kSums = kInner ? 1 : kWidth;
   const uint32_t thread = blockIdx.x * kMapThreads + threadIdx.x;
   if (thread >= work.threads) return;
   const auto position = work.indexer.locate(thread);
 
   await_earlier_kernels();
-  typename Functor::R sums[kSegments] = {};
+  Array<Array<typename Functor::R, 1>, kSums> sums[kSegments] = {};
   FUSED_OPS_NO_UNROLL
-  for (int step = 0; step < steps; ++step) {
-    auto offsets = summed.locate(step);
-    for (int k = 0; k < Operands::kCount; ++k) offsets[k] += position[k];
-    typename Operands::template Loaded<kWidth> packs[kSegments];
+  for (int step = 0; step < steps; step += kBatch) {
+    typename Operands::template Loaded<kWidth> packs[kBatch][kSegments];
 #pragma unroll
-    for (int s = 0; s < kSegments; ++s) {
-      packs[s] = (work.segments[s] + offsets).template load<kWidth>();
+    for (int b = 0; b < kBatch; ++b) {
+      // Steps past the end read the first again, which spares the loads a branch.
+      auto offsets = summed.locate(b == 0 || step + b < steps ? step + b : step);
+      for (int k = 0; k < Operands::kCount; ++k) offsets[k] += position[k];
+#pragma unroll
+      for (int s = 0; s < kSegments; ++s) {
+        packs[b][s] = (work.segments[s] + offsets).template load<kWidth>();
+      }
     }
 #pragma unroll
-    for (int s = 0; s < kSegments; ++s) {
-      const auto terms = Operands::template apply<kWidth>(functor, packs[s]);
-      for (int i = 0; i < kWidth; ++i) sums[s] += terms[i][0];
+    for (int b = 0; b < kBatch; ++b) {
+#pragma unroll
+      for (int s = 0; s < kSegments; ++s) {
+        const auto terms = Operands::template apply<kWidth>(functor, packs[b][s]);
+        for (int i = 0; i < kWidth; ++i) {
+          sums[s][i % kSums][0] += b == 0 || step + b < steps ? terms[i][0] : 0;
+        }
+      }
     }
   }
 #pragma unroll
-  for (int s = 0; s < kSegments; ++s) {
-    const Array<Array<typename Functor::R, 1>, 1> result{{{{sums[s]}}}};
-    (work.segments[s] + position).template store<1>(result);
-  }
+  for (int s = 0; s < kSegments; ++s) (work.segments[s] + position).template store<kSums>(sums[s]);
 }
 
 }  // namespace fused_ops::cuda
