@@ -10,8 +10,8 @@ namespace fused_ops {
 
 constexpr int kWarpSize = 32;
 
-// Whether every operand can be accessed in aligned packs of `width` elements along the first axis.
-// That axis may still end in a part of a pack.
+// Whether every operand but the uniform ones can be accessed in aligned packs of `width` elements
+// along the first axis. That axis may still end in a part of a pack.
 bool aligns_to(const Loop& loop, int width);
 
 // Whether the loop consists of whole, aligned packs.

@@ -46,7 +46,6 @@ using RealOf = Real<kPrecisionOf<T>>;
 // std::array for host and device.
 template <class T, int N>
 struct Array {
-  static constexpr int kSize = N;
   T items[N];
 
   FUSED_OPS_INLINE T& operator[](int i) { return items[i]; }

@@ -70,7 +70,7 @@ void map(Gpu gpu, const Loop& loop, const Functor& functor) {
   for_each_piece(loop, Operands::kWidest, std::ref(run));
 }
 
-// Runs the loop only if all of it packs into 16 bytes, and says whether it did. It compiles one
+// Runs the loop only if all of it suits 16-byte packs, and says whether it did. It compiles one
 // kernel, for shortcuts that have a general path to fall back on.
 template <class Operands, int kBytes = kMapBytes, class Functor>
 bool map_if_packed(Gpu gpu, const Loop& loop, const Functor& functor) {

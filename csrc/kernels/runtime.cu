@@ -43,11 +43,8 @@ const DeviceInfo& device_info(int device) {
   std::call_once(filled.at(device), [device] {
     cudaFuncAttributes code;
     check(cudaFuncGetAttributes(&code, probe));
-    infos[device] = {10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
-                         attribute(cudaDevAttrComputeCapabilityMinor, device),
-                     attribute(cudaDevAttrMultiProcessorCount, device),
-                     // Older PTX runs on a new device too, but without the wait instruction.
-                     code.ptxVersion >= 90};
+    // Older PTX runs on a new device too, but without the wait instruction.
+    infos[device] = {attribute(cudaDevAttrMultiProcessorCount, device), code.ptxVersion >= 90};
   });
   return infos[device];
 }

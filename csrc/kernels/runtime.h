@@ -6,7 +6,6 @@
 namespace fused_ops::cuda {
 
 struct DeviceInfo {
-  int capability;  // 90 for compute capability 9.0.
   int multiprocessors;
   bool overlaps_launches;  // Whether our code for this device has programmatic dependent launch.
 };
