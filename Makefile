@@ -16,7 +16,7 @@ test: install
 # Without the caching allocator, an access beyond a tensor is one beyond its allocation.
 sanitize: install
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(or $(TOOL),memcheck) \
-		$(BIN)/python -m pytest tests/test_layouts.py tests/test_sum_shapes.py -k cuda
+		$(BIN)/python -m pytest tests/test_layouts.py tests/test_sum_shapes.py tests/test_linear_shapes.py -k cuda
 
 bench: install
 	$(BIN)/python -m pytest bench --benchmark-quiet $(ARGS)

@@ -43,6 +43,12 @@ def find_cuda_home() -> Path | None:
     return Path(own_folder[1]).parent if own_folder else Path(nvcc).resolve().parents[1]
 
 
+def architecture_flags() -> list[str]:
+    """PyTorch's, but Hopper's machine code is sm_90a. Its PTX stays plain, for later cards."""
+    flags = cpp_extension._get_cuda_arch_flags()
+    return sorted({re.sub("compute_90,code=sm_90$", "compute_90a,code=sm_90a", f) for f in flags})
+
+
 def sources(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").rglob(pattern))
 
@@ -69,6 +75,7 @@ def make_extension() -> Extension:
     extension = cpp_extension.CUDAExtension(
         sources=sources("*.cpp", "*.cu"), define_macros=[("FUSED_OPS_WITH_CUDA", None)], **options
     )
+    extension.extra_compile_args["nvcc"] += architecture_flags()
     # Without libtorch_cuda and a shared CUDA runtime, the library loads beside any PyTorch build.
     extension.libraries = ["torch_cpu", "cudart_static", "dl", "rt", "pthread"]
     return extension

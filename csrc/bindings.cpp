@@ -35,6 +35,17 @@ constexpr Binding kBindings[] = {
     {"gelu_sum", R"((Tensor x, int dim=0, bool keepdim=False, str approximate="none") -> Tensor)",
      boxed<ops::gelu_sum>},
     {"broadcast_mask", "(Tensor x, Tensor mask, int src=0) -> Tensor", boxed<ops::broadcast_mask>},
+    {"linear_glu",
+     R"((Tensor x, Tensor weight, Tensor? bias, str activation, str gate="second") -> Tensor)",
+     boxed<ops::linear_glu>},
+    {"linear_act_mul",
+     "(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor? gate_bias, Tensor? value_bias,"
+     " str activation) -> Tensor",
+     boxed<ops::linear_act_mul>},
+    {"gated_mlp",
+     "(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, str activation,"
+     " Tensor? gate_bias=None, Tensor? value_bias=None, Tensor? out_bias=None) -> Tensor",
+     boxed<ops::gated_mlp>},
 
     {"_glu_backward",
      "(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, float offset)"
@@ -57,6 +68,27 @@ constexpr Binding kBindings[] = {
      boxed<ops::gelu_sum_backward>},
     {"_broadcast_mask_backward", "(Tensor grad, Tensor mask, int src) -> Tensor",
      boxed<ops::broadcast_mask_backward>},
+    {"_linear_glu_training",
+     "(Tensor x, Tensor weight, Tensor? bias, str activation, str gate) -> (Tensor, Tensor)",
+     boxed<ops::linear_glu_training>},
+    {"_linear_act_mul_training",
+     "(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor? gate_bias, Tensor? value_bias,"
+     " str activation) -> (Tensor, Tensor, Tensor)",
+     boxed<ops::linear_act_mul_training>},
+    {"_gated_mlp_training",
+     "(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, str activation,"
+     " Tensor? gate_bias, Tensor? value_bias, Tensor? out_bias) -> (Tensor, Tensor, Tensor)",
+     boxed<ops::gated_mlp_training>},
+    {"_gated_linear_backward",
+     "(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, str activation, str packing,"
+     " bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
+     boxed<ops::gated_linear_backward>},
+    {"_projection_obstacle",
+     "(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor? gate_bias, Tensor? value_bias,"
+     " bool interleaved) -> str",
+     boxed<ops::projection_obstacle>},
+    {"_backward_obstacle", "(Tensor grad, Tensor out_weight) -> str",
+     boxed<ops::backward_obstacle>},
 };
 
 std::string cpu_build() { return cpu::isa_name(); }

@@ -29,6 +29,14 @@ def result_and_grads(function, tensors, grad=None):
     return [result.detach(), *torch.autograd.grad(result, leaves, grad)]
 
 
+def captured(function):
+    """A CUDA graph of the function, and the tensors that its replays fill."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
 def significant_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from cases import BINARY_CASES, over_cases
+from cases import BINARY_CASES, ELEMENTWISE_CASES, over_cases
 from helpers import assert_same, result_and_grads
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -77,7 +77,7 @@ def test_func_transforms(device, case):
     assert_close(torch.func.functionalize(loss)(x), loss(x))
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_vmap(device, case, dim):
     tensors = case.inputs(device, (4, 6, 2), torch.float64)
@@ -141,7 +141,7 @@ def test_backward_twice(device, case):
     assert_same(grad, original)
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 def test_only_inputs_are_saved(device, case):
     arguments = case.arguments(*case.inputs(device, requires_grad=True))
     saved = []

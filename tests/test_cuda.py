@@ -4,25 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import BINARY_CASES, over_cases
-from helpers import assert_same, result_and_grads
+from cases import BINARY_CASES, ELEMENTWISE_CASES, over_cases
+from helpers import assert_same, captured, result_and_grads
 
-from fused_ops import act_mul, geglu
+from fused_ops import act_mul, geglu, linear_glu
 
 LARGE = (2048, 4096)
 
 
-def captured(function):
-    """A CUDA graph of the function, and the tensors that its replays fill."""
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        return graph, function()
-
-
 @over_cases()
 def test_graph_replays_on_new_data(gpu, case):
-    tensors = [torch.zeros(LARGE, device=gpu) for _ in range(case.arity)]
+    tensors = [tensor.zero_() for tensor in case.inputs(gpu, LARGE)]
     graph, results = captured(lambda: result_and_grads(case, tensors))
     for _ in range(3):
         for tensor in tensors:
@@ -52,13 +44,14 @@ def test_two_streams_at_once(gpu, case):
 def test_waits_for_the_kernel_before(gpu, case, shape):
     """Our kernels let the next one start early, so they are the hardest producers to follow."""
     seeds = [torch.randn(shape, device=gpu) for _ in range(8)]
+    companions = case.companions(seeds[0])
 
     def chain(pause):
         results = []
         for seed in seeds:
             produced = act_mul(seed, seed, "sigmoid")
             pause()
-            results.append(case(*(produced, seed)[: case.arity]))
+            results.append(case(produced, *companions))
             pause()
         return results
 
@@ -79,7 +72,7 @@ def test_new_thread(gpu, case):
         assert_same(pool.submit(case, *tensors).result(), expected)
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 512:], lambda x: x.T])
 def test_inputs_are_read_in_place(gpu, case, view):
     arguments = case.arguments(*(view(tensor) for tensor in case.inputs(gpu, (1024, 1024))))
@@ -116,6 +109,14 @@ def test_cpu_scalar_joins_a_gpu_tensor(gpu, case):
     graph, result = captured(lambda: case(x, scalar))
     graph.replay()
     assert_same(result, case(x, scalar))
+
+
+def test_weight_on_another_device(gpu):
+    x, weight = torch.ones(2, 8, device=gpu), torch.ones(16, 8)
+    with pytest.raises(ValueError, match="weight must be on cuda:0 like x, but got cpu"):
+        linear_glu(x, weight, None, "gelu")
+    with pytest.raises(ValueError, match="weight must be on cpu like x, but got cuda:0"):
+        linear_glu(x.cpu(), weight.to(gpu), None, "gelu")
 
 
 def test_out_of_memory(gpu):

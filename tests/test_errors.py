@@ -75,6 +75,40 @@ BAD_CALLS = {
     "broadcast_mask: x must have at least one dimension, but got a scalar": (
         lambda x: ops.broadcast_mask(x[0, 0], x[0, 0] > 0)
     ),
+    f"linear_glu: activation must be one of {ACTIVATIONS}, but got 'swish'": (
+        lambda x: ops.linear_glu(x, x, None, "swish")
+    ),
+    "linear_glu: gate must be one of 'second', 'first', 'even', but got 'odd'": (
+        lambda x: ops.linear_glu(x, x, None, "gelu", "odd")
+    ),
+    f"linear_glu: x {FLOATS} torch.int64": lambda x: ops.linear_glu(x.long(), x, None, "gelu"),
+    "linear_glu: x must have at least one dimension, but got a scalar": (
+        lambda x: ops.linear_glu(x[0, 0], x, None, "gelu")
+    ),
+    "linear_glu: weight must have an even number of rows, but got 3": (
+        lambda x: ops.linear_glu(x, x[:3], None, "gelu")
+    ),
+    "linear_glu: weight must have shape [out_features, 6], but got [6, 4]": (
+        lambda x: ops.linear_glu(x, x.T, None, "gelu")
+    ),
+    "linear_glu: bias must have shape [4], but got [6]": lambda x: ops.linear_glu(
+        x, x, x[0], "gelu"
+    ),
+    "linear_act_mul: gate_weight must be torch.float32 like x, but got torch.float16": (
+        lambda x: ops.linear_act_mul(x, x.half(), x, None, None, "gelu")
+    ),
+    "linear_act_mul: value_weight must have shape [4, 6] like gate_weight, but got [2, 6]": (
+        lambda x: ops.linear_act_mul(x, x, x[:2], None, None, "gelu")
+    ),
+    "gated_mlp: value_weight must have shape [out_features, 6], but got [6]": (
+        lambda x: ops.gated_mlp(x, x, x[0], x.T, "gelu")
+    ),
+    "gated_mlp: out_weight must have shape [out_features, 4], but got [4, 6]": (
+        lambda x: ops.gated_mlp(x, x, x, x, "gelu")
+    ),
+    "gated_mlp: out_bias must be torch.float32 like x, but got torch.float64": (
+        lambda x: ops.gated_mlp(x, x, x, x.T, "gelu", out_bias=x[0].double())
+    ),
 }
 
 

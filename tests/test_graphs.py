@@ -21,8 +21,8 @@ class Call(torch.nn.Module):
 
 
 class Everything(torch.nn.Module):
-    def forward(self, a, b):
-        return tuple(case(*(a, b)[: case.arity]) for case in CASES)
+    def forward(self, *calls):
+        return tuple(case(*tensors) for case, tensors in zip(CASES, calls, strict=True))
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def our_nodes(script):
 @pytest.mark.slow
 @over_cases()
 def test_opcheck(device, case):
-    tensors = [t.transpose(0, 2).requires_grad_() for t in case.inputs(device)]
+    tensors = [t.requires_grad_() for t in case.permuted_inputs(device, 2, 1, 0)]
     outcomes = torch.library.opcheck(case.op.default, case.arguments(*tensors))
     assert set(outcomes.values()) == {"SUCCESS"}
 
@@ -61,7 +61,7 @@ def test_compile_with_dynamic_shapes(device, case):
         tensors = case.inputs(device, shape)
         with torch.compiler.set_stance(stance):
             assert_same(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
-    tensors = [t.permute(2, 0, 1) for t in case.inputs(device)]
+    tensors = case.permuted_inputs(device, 2, 0, 1)
     assert_close(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
 
 
@@ -70,7 +70,7 @@ def test_compile_with_dynamic_shapes(device, case):
 def test_compile_with_rows_that_depend_on_data(device, case):
     def expert(chosen, *tensors):
         rows = chosen.nonzero()[:, 0]
-        return case(*(tensor[:, rows] for tensor in tensors))
+        return case(*(tensor[:, rows] if tensor.dim() == 3 else tensor for tensor in tensors))
 
     arguments = [torch.arange(6, device=device) % 2, *case.inputs(device)]
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
@@ -91,8 +91,9 @@ def test_compile_with_reduce_overhead(gpu, case):
 @pytest.mark.slow
 @over_cases()
 def test_export(device, case):
-    shapes = (tuple({1: torch.export.Dim("rows")} for _ in range(case.arity)),)
-    program = torch.export.export(Call(case), tuple(case.inputs(device)), dynamic_shapes=shapes)
+    examples = tuple(case.inputs(device, requires_grad=True))
+    shapes = (tuple({1: torch.export.Dim("rows")} if t.dim() == 3 else None for t in examples),)
+    program = torch.export.export(Call(case), examples, dynamic_shapes=shapes)
     program = reloaded(program, torch.export.save, torch.export.load)
     for graph in (program.graph, program.run_decompositions().graph):
         targets = [str(node.target) for node in graph.nodes]
@@ -103,7 +104,7 @@ def test_export(device, case):
 
 @pytest.mark.slow
 def test_aot_inductor(device, tmp_path):
-    tensors = tuple(torch.randn(4, 6, 16, device=device) for _ in "ab")
+    tensors = tuple(case.inputs(device) for case in CASES)
     program = torch.export.export(Everything(), tensors)
     path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "all.pt2"))
     assert_same(tuple(torch._inductor.aoti_load_package(path)(*tensors)), Everything()(*tensors))

@@ -3,14 +3,24 @@
 import fcntl
 import math
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from cases import over_cases
+from cases import ELEMENTWISE_CASES, over_cases
 from helpers import assert_same, result_and_grads
 
-from fused_ops import act_mul, broadcast_mask, gelu_sum, glu, welsch_loss
+from fused_ops import (
+    act_mul,
+    broadcast_mask,
+    explain,
+    gated_mlp,
+    gelu_sum,
+    glu,
+    reference,
+    welsch_loss,
+)
 
 GIB = 2**30
 
@@ -50,6 +60,23 @@ def test_act_mul_over_2_31_elements(gpu):
     assert_as_in_pieces(lambda g, v: act_mul(g, v, "silu"), [gate, value])
 
 
+@pytest.mark.parametrize(("width", "fused"), [(4096, True), (4098, False)])
+def test_gated_mlp_over_2_31_hidden_elements(gpu, width, fused):
+    """Small whole numbers keep every sum exact, whichever kernel adds it."""
+    x = torch.randint(-1, 2, (2**19 + 77, 8), dtype=torch.float16, device=gpu)
+    weights = [torch.randint_like(x[:width], -1, 2) for _ in "gvo"]
+    weights[2][16:-16] = 0
+    weights[2] = weights[2].T.contiguous()
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert explain(gated_mlp, x, *weights, "relu").backward.fused == fused
+    grad = torch.randint_like(x, -1, 2)
+    whole = result_and_grads(lambda x: gated_mlp(x, *weights, "relu"), [x], grad)
+    for rows in (slice(99), slice(-99, None)):
+        plain = partial(reference.gated_mlp, activation="relu")
+        expected = result_and_grads(plain, [t.double() for t in (x[rows], *weights)], grad[rows])
+        assert_same([tensor[rows].double() for tensor in whole], expected[:2])
+
+
 def test_welsch_over_2_31_elements(gpu):
     input = torch.zeros(2**32 + 77, dtype=torch.bfloat16, device=gpu)
     marked = torch.tensor([0, 2**31 + 1, 2**32 + 3, -1], device=gpu)
@@ -85,11 +112,11 @@ def test_broadcast_mask_over_2_31_elements(gpu):
     assert_same(grad[-1], torch.where(mask, len(x), 1).to(x.dtype))
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 def test_offsets_over_2_32(device, case):
     # On the CPU, memory that is never touched costs nothing.
     storage = torch.empty(2**32 + 256, dtype=torch.bfloat16, device=device)
     x = storage.as_strided((2, 64), (2**32 + 64, 1)).copy_(torch.randn(2, 64))
-    tensors = [x, *case.inputs(device, x.shape, x.dtype)[1:]]
+    tensors = [x, *case.companions(x.contiguous())]
     expected = result_and_grads(case, [tensor.contiguous() for tensor in tensors])
     assert_same(result_and_grads(case, tensors), expected)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import BINARY_CASES, over_cases
+from cases import BINARY_CASES, ELEMENTWISE_CASES, over_cases
 from helpers import assert_same, over_dtypes, result_and_grads, significant_strides
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -51,7 +51,7 @@ def assert_as_contiguous(case, tensors, grad=None):
     return actual[0]
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 @over_dtypes()
 def test_every_layout(device, case, dtype):
     for layout in LAYOUTS:
@@ -75,7 +75,7 @@ def test_inputs_laid_out_differently(device, case, dtype):
             assert_as_contiguous(case, [other, x])
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 @over_dtypes([torch.bfloat16, torch.float32])
 def test_strided_gradient(device, case, dtype):
     tensors = case.inputs(device, dtype=dtype)
@@ -85,12 +85,12 @@ def test_strided_gradient(device, case, dtype):
         assert_as_contiguous(case, tensors, grad)
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 def test_long_ragged_row(device, case):
     assert_as_contiguous(case, case.inputs(device, (2**22 + 6,), torch.bfloat16))
 
 
-@over_cases()
+@over_cases(ELEMENTWISE_CASES)
 def test_lazily_negated_input(device, case):
     x = torch.randn(4, 8, dtype=torch.complex64, device=device).conj().imag
     assert x.is_neg()

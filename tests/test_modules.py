@@ -50,6 +50,7 @@ def test_loading_leaves_the_callers_mask_alone():
     [
         (lambda: nn.WelschLoss(beta=0), ValueError, "nn.WelschLoss: beta must be in"),
         (lambda: nn.WelschLoss("max"), ValueError, "reduction must be one of"),
+        (lambda: nn.GatedMLP(4, 4, "swish"), ValueError, "nn.GatedMLP: activation must be one of"),
         (lambda: nn.GeluSum(approximate="erf"), ValueError, "approximate must be one of"),
         (lambda: nn.BroadcastMask(MASK.int()), ValueError, "must be torch.bool"),
         (lambda: nn.BroadcastMask([True]), TypeError, "must be a tensor, but got list"),

@@ -23,6 +23,13 @@ SCHEMAS = [
     'welsch_loss(Tensor input, Tensor target, float beta=1., str reduction="mean") -> Tensor',
     'gelu_sum(Tensor x, int dim=0, bool keepdim=False, str approximate="none") -> Tensor',
     "broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor",
+    'linear_glu(Tensor x, Tensor weight, Tensor? bias, str activation, str gate="second") '
+    "-> Tensor",
+    "linear_act_mul(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor? gate_bias, "
+    "Tensor? value_bias, str activation) -> Tensor",
+    "gated_mlp(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
+    "str activation, Tensor? gate_bias=None, Tensor? value_bias=None, Tensor? out_bias=None) "
+    "-> Tensor",
     # A warm Inductor cache calls these by name after an upgrade.
     "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
     "float offset) -> Tensor",
@@ -34,6 +41,15 @@ SCHEMAS = [
     "_gelu_sum_widened(Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
     "_gelu_sum_backward(Tensor grad, Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
     "_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
+    "_linear_glu_training(Tensor x, Tensor weight, Tensor? bias, str activation, str gate) "
+    "-> (Tensor, Tensor)",
+    "_linear_act_mul_training(Tensor x, Tensor gate_weight, Tensor value_weight, "
+    "Tensor? gate_bias, Tensor? value_bias, str activation) -> (Tensor, Tensor, Tensor)",
+    "_gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
+    "str activation, Tensor? gate_bias, Tensor? value_bias, Tensor? out_bias) "
+    "-> (Tensor, Tensor, Tensor)",
+    "_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, "
+    "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
 ]
 
 
@@ -56,7 +72,7 @@ def test_function_matches_schema(module, name):
 
 @over_cases()
 def test_path_for_devices_without_kernels(device, case, monkeypatch):
-    tensors = [tensor.permute(2, 0, 1) for tensor in case.inputs(device)]
+    tensors = case.permuted_inputs(device, 2, 0, 1)
     expected = result_and_grads(case, tensors)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fused_ops was built without CUDA")
@@ -117,9 +133,10 @@ def test_older_cpus(capability):
 
 
 @pytest.mark.slow
-def test_launch_plans(tmp_path):
-    """The GPU's index arithmetic, run on the CPU."""
-    sources = [ROOT / "tests/native/plans.cpp", *(ROOT / "csrc/core").glob("*.cpp")]
+@pytest.mark.parametrize("program", ["plans.cpp", "linear_plans.cpp"])
+def test_launch_plans(tmp_path, program):
+    """The GPU's index arithmetic and choice of kernel, run on the CPU."""
+    sources = [ROOT / "tests/native" / program, *(ROOT / "csrc/core").glob("*.cpp")]
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", f"-I{ROOT / 'csrc'}"]
     subprocess.run([*compiler, *sources, "-o", tmp_path / "plans"], check=True)
     assert subprocess.check_output([tmp_path / "plans"], text=True) == "ok\n"

@@ -29,7 +29,10 @@ bool continues(const Axis& inner, const Axis& outer) {
                             [&](int64_t step, int64_t next) { return step * inner.size == next; });
 }
 
-void merge_neighbours(Axes& axes) {
+}  // namespace
+
+void simplify(Axes& axes) {
+  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
   size_t last = 0;
   for (size_t i = 1; i < axes.size(); ++i) {
     if (continues(axes[last], axes[i])) {
@@ -40,8 +43,6 @@ void merge_neighbours(Axes& axes) {
   }
   axes.resize(last + 1, Axis{1, {}});
 }
-
-}  // namespace
 
 int64_t element_count(ShapeRef sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>());
@@ -58,14 +59,13 @@ Loop make_loop(ShapeRef sizes, std::initializer_list<View> views, int leader) {
   std::ranges::transform(views, loop.operands.begin(), &View::buffer);
   loop.axes.reserve(sizes.size());
   for (size_t dim = sizes.size(); dim-- > 0;) {
-    if (sizes[dim] == 1) continue;
     Axis& axis = loop.axes.emplace_back(Axis{sizes[dim], {}});
     std::ranges::transform(views, axis.strides.begin(),
                            [&](const View& view) { return broadcast_stride(view, sizes, dim); });
   }
   // As unsigned, stride - 1 sends the axes along which the leader repeats to the outside.
   insertion_sort(loop.axes, [&](const Axis& axis) { return uint64_t(axis.strides[leader] - 1); });
-  merge_neighbours(loop.axes);
+  simplify(loop.axes);
   return loop;
 }
 

@@ -55,6 +55,9 @@ int64_t element_count(const Axes& axes);
 // Broadcasts the views to `sizes`, and walks the memory of view number `leader` in order.
 Loop make_loop(ShapeRef sizes, std::initializer_list<View> views, int leader);
 
+// Drops axes of size 1, and merges those that continue each other.
+void simplify(Axes& axes);
+
 // The part of a loop in which `axis` runs over [begin, end).
 Loop slice(Loop loop, size_t axis, int64_t begin, int64_t end);
 

@@ -9,7 +9,7 @@ constexpr int64_t kMostSums = 8192;      // For one task, so that they stay in c
 constexpr int64_t kLongestChain = 8192;  // Of additions, so that float64 keeps 12 digits.
 constexpr int64_t kLongestFloatChain = 32;
 constexpr int64_t kEnoughTasks = 64;
-constexpr int64_t kFewTerms = 1024, kShortestRow = 1024;
+constexpr int64_t kFewTerms = 1024, kFewTiles = 16;
 
 // A part of the loop with sums of its own.
 struct Tile {
@@ -30,7 +30,8 @@ Tile make_tile(const Loop& loop, int result) {
   return tile;
 }
 
-void cut_into_tiles(const Loop& loop, int result, std::vector<Tile>& tiles) {
+// `loop` is one of about `pieces` equal parts of the whole.
+void cut_into_tiles(const Loop& loop, int result, int64_t pieces, std::vector<Tile>& tiles) {
   int64_t sums = 1;
   size_t outermost_kept = 0;
   for (size_t d = 0; d < loop.axes.size(); ++d) {
@@ -39,13 +40,16 @@ void cut_into_tiles(const Loop& loop, int result, std::vector<Tile>& tiles) {
     outermost_kept = d;
   }
   const int64_t elements = element_count(loop.axes), size = loop.axes[outermost_kept].size;
-  // Cutting rows short slows reading down, so sums of many rows are split by rows instead.
+  // Cutting rows short slows reading down, so sums of many rows are split by rows instead. A small
+  // input is in cache, and needs the tiles to occupy its threads.
+  const bool is_small = pieces < kFewTiles && elements * pieces <= 2 * kFewTiles * kGrain;
+  const int64_t shortest_row = is_small ? 256 : 1024, grain = is_small ? kGrain : 2 * kGrain;
   const bool cuts_well =
-      outermost_kept > 0 || (size >= 2 * kShortestRow && elements <= sums * kFewTerms);
-  if (sums > kMostSums || (sums > 1 && elements > 2 * kGrain && cuts_well)) {
+      outermost_kept > 0 || (size >= 2 * shortest_row && elements <= sums * kFewTerms);
+  if (sums > kMostSums || (sums > 1 && elements > grain && cuts_well)) {
     const int64_t half = size > 4 * kLanes ? size / (2 * kLanes) * kLanes : size / 2;
-    cut_into_tiles(slice(loop, outermost_kept, 0, half), result, tiles);
-    cut_into_tiles(slice(loop, outermost_kept, half, size), result, tiles);
+    cut_into_tiles(slice(loop, outermost_kept, 0, half), result, 2 * pieces, tiles);
+    cut_into_tiles(slice(loop, outermost_kept, half, size), result, 2 * pieces, tiles);
   } else {
     tiles.push_back(make_tile(loop, result));
   }
@@ -113,7 +117,7 @@ struct Scale {
 
 void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& add_terms) {
   std::vector<Tile> tiles;
-  cut_into_tiles(loop, result, tiles);
+  cut_into_tiles(loop, result, 1, tiles);
   const int64_t count = tiles.size(), elements = element_count(tiles[0].terms.axes);
   const int64_t splits = std::max(ceil_div(elements / tiles[0].sums, kLongestChain),
                                   std::min(kEnoughTasks / count, elements / (2 * kGrain)));

@@ -1,16 +1,21 @@
 #include <array>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 
-#include "kernels/runtime.h"
+#include "kernels/launch.cuh"
 
 namespace fused_ops::cuda {
 namespace {
 
-constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte.
-
-// Compiled with the flags of every other kernel, so it shows which of our code a device runs.
-__global__ void probe() {}
+// Compiled with the flags of every other kernel, so it shows which of our code a device runs. No
+// attribute tells sm_90a from sm_90, so the launch bound does.
+constexpr int kHopperMark = 96;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__launch_bounds__(kHopperMark)
+#endif
+    __global__ void probe() {
+}
 
 int attribute(cudaDeviceAttr name, int device) {
   int value = 0;
@@ -44,9 +49,21 @@ const DeviceInfo& device_info(int device) {
     cudaFuncAttributes code;
     check(cudaFuncGetAttributes(&code, probe));
     // Older PTX runs on a new device too, but without the wait instruction.
-    infos[device] = {attribute(cudaDevAttrMultiProcessorCount, device), code.ptxVersion >= 90};
+    infos[device] = {attribute(cudaDevAttrMultiProcessorCount, device), code.ptxVersion >= 90,
+                     code.maxThreadsPerBlock == kHopperMark};
   });
   return infos[device];
+}
+
+int resident_clusters(const void* kernel, Grid grid) {
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  cudaLaunchAttribute cluster = cluster_attribute(grid);
+  const cudaLaunchConfig_t config{grid.blocks, grid.threads, size_t(grid.shared_bytes),
+                                  nullptr,     &cluster,     1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+  return count;
 }
 
 int current_device() {
@@ -58,7 +75,9 @@ int current_device() {
 std::string build_description() {
   std::string text = std::to_string(CUDART_VERSION / 1000) + "." +
                      std::to_string(CUDART_VERSION % 1000 / 10) + " for";
-  for (int architecture : {__CUDA_ARCH_LIST__}) text += " sm_" + std::to_string(architecture / 10);
+  // A set, since Hopper is listed twice in a build with its PTX.
+  for (int architecture : std::set{__CUDA_ARCH_LIST__})
+    text += " sm_" + std::to_string(architecture / 10);
   return text;
 }
 

@@ -5,9 +5,12 @@
 
 namespace fused_ops::cuda {
 
+constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte.
+
 struct DeviceInfo {
   int multiprocessors;
   bool overlaps_launches;  // Whether our code for this device has programmatic dependent launch.
+  bool runs_hopper_code;   // Whether that code is sm_90a, which csrc/hopper needs.
 };
 
 // `device` must be current.

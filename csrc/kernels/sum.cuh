@@ -2,19 +2,10 @@
 // The result, the loop's last operand, has type Result or the type of the arithmetic.
 #pragma once
 
+#include "kernels/partials.h"
 #include "kernels/sum_kernels.cuh"
 
 namespace fused_ops::cuda {
-
-template <class Operands, class Result, class Functor>
-void sum_along_axis(Gpu gpu, Loop loop, const Functor& functor, double scale);
-
-template <class R_>
-struct Identity {
-  using R = R_;
-
-  __device__ Array<R, 1> operator()(R partial) const { return {partial}; }
-};
 
 // Points operand `result` of `kept` at a dense array of partial sums for each split, and returns
 // the loop that adds them up, without their address.
@@ -38,7 +29,8 @@ void launch_sum(Gpu gpu, const Loop& loop, SumAxes& axes, const Functor& functor
   const int64_t sums = element_count(axes.kept), terms = element_count(axes.summed);
   const SumShape shape{sums / kItemWidth, terms / kStepWidth, kInner,
                        kWidth * Operands::kLargestElement, kSumBatch<Operands, kWidth>};
-  const SumGrid grid = plan_sum(shape, device_info(gpu.device).multiprocessors);
+  const int multiprocessors = device_info(gpu.device).multiprocessors;
+  const SumGrid grid = plan_sum(shape, multiprocessors);
 
   const auto run = [&](const SumOutput<Result>& output) {
     const SumWork<Operands, Result, Steps> work{Operands::of(loop),
@@ -47,6 +39,7 @@ void launch_sum(Gpu gpu, const Loop& loop, SumAxes& axes, const Functor& functor
                                                 shape.steps,
                                                 grid.steps_per_split,
                                                 int(terms % kStepWidth),
+                                                multiprocessors * kSumBlocksPerMultiprocessor,
                                                 {axes.summed, kStepWidth},
                                                 {axes.kept, kItemWidth}};
     const dim3 threads =
@@ -60,8 +53,7 @@ void launch_sum(Gpu gpu, const Loop& loop, SumAxes& axes, const Functor& functor
   Loop second = redirect_to_partials(axes.kept, Operands::kCount, result, grid.splits);
   second.operands[0] = {partials.get(), DType::kOther, sizeof(R)};
   run({partials.get(), sums, R(1), true});
-  sum_along_axis<cuda::Operands<Types<R>, Types<>>, Result>(gpu, std::move(second), Identity<R>{},
-                                                            scale);
+  add_partials(gpu, second, scale);
 }
 
 template <class Operands, class Result, class Steps, class Functor>

@@ -3,6 +3,7 @@
 
 #include "core/sum_plan.h"
 #include "kernels/map.cuh"
+#include "math/unary.h"
 
 namespace fused_ops::cuda {
 
@@ -53,6 +54,7 @@ struct SumWork {
   SumOutput<Result> output;
   int64_t items, steps, steps_per_split;
   int remainder;  // Elements after the last whole pack of an inner sum.
+  int resident_blocks;
   Steps summed;
   Indexer<uint64_t, Operands::kCount + 1> kept;
 };
@@ -121,6 +123,17 @@ __global__ __launch_bounds__(kSumThreads, kSumBlocksPerMultiprocessor) void sum_
   Operands cursor = start + work.summed.locate(begin + lane);
   [[maybe_unused]] const auto stride = work.summed.locate(lanes);
 
+  if constexpr (std::is_same_v<Functor, math::Identity<typename Functor::R>>) {
+    let_next_kernel_start();  // The operator's first kernel has waited for all that came before.
+  } else if constexpr (std::is_same_v<Steps, Line<Operands::kCount>>) {
+    // Keeps the memory busy while the kernel before this one ends.
+    if (uint64_t{blockIdx.y} * gridDim.x + blockIdx.x < work.resident_blocks) {
+      Operands ahead = cursor;
+      for (int b = 0; b < kBatch && lane + b * lanes < count; ++b, ahead = ahead + stride) {
+        for (int k = 0; k < Operands::kInputs; ++k) prefetch_to_l2(ahead.data[k]);
+      }
+    }
+  }
   await_earlier_kernels();
   Sums sums{};
   for (int step = lane; step < count; step += kBatch * lanes) {
@@ -177,11 +190,9 @@ __global__ __launch_bounds__(kMapThreads) void short_sum_kernel(
   if (thread >= work.threads) return;
   const auto position = work.indexer.locate(thread);
 
-  await_earlier_kernels();
-  Array<Array<typename Functor::R, 1>, kSums> sums[kSegments] = {};
-  FUSED_OPS_NO_UNROLL
-  for (int step = 0; step < steps; step += kBatch) {
-    typename Operands::template Loaded<kWidth> packs[kBatch][kSegments];
+  using Batch = Array<Array<typename Operands::template Loaded<kWidth>, kSegments>, kBatch>;
+  const auto load = [&](int step) {
+    Batch packs;
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       // Steps past the end read the first again, which spares the loads a branch.
@@ -192,6 +203,16 @@ __global__ __launch_bounds__(kMapThreads) void short_sum_kernel(
         packs[b][s] = (work.segments[s] + offsets).template load<kWidth>();
       }
     }
+    return packs;
+  };
+
+  await_earlier_kernels();
+  Array<Array<typename Functor::R, 1>, kSums> sums[kSegments] = {};
+  Batch next = load(0);
+  FUSED_OPS_NO_UNROLL
+  for (int step = 0; step < steps; step += kBatch) {
+    const Batch packs = next;
+    if (step + kBatch < steps) next = load(step + kBatch);  // It travels during the arithmetic.
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
 #pragma unroll

@@ -36,13 +36,18 @@ struct Gate {
     return Activation::template value<P>(bounded_gate(gate)) * multiplier(value);
   }
 
-  // The gradients of gate and value.
-  FUSED_OPS_INLINE Array<R, 2> backward(R gate, R value, R grad) const {
+  // The gradients of gate and value, then the forward's result.
+  FUSED_OPS_INLINE Array<R, 3> backward_and_product(R gate, R value, R grad) const {
     const Evaluation<R> act = Activation::template evaluate<P>(bounded_gate(gate));
     // Half a slope is below 1, so this order overflows only where the result does.
     const R half_slope = through_clamp(act.slope, gate) * R(0.5);
     return {half_slope * multiplier(value) * grad * 2,
-            through_clamp(act.value, std::abs(value)) * grad};
+            through_clamp(act.value, std::abs(value)) * grad, act.value * multiplier(value)};
+  }
+
+  FUSED_OPS_INLINE Array<R, 2> backward(R gate, R value, R grad) const {
+    const Array<R, 3> all = backward_and_product(gate, value, grad);
+    return {all[0], all[1]};
   }
 };
 

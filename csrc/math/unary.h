@@ -5,6 +5,14 @@
 
 namespace fused_ops::math {
 
+// For adding up partial sums.
+template <class R_>
+struct Identity {
+  using R = R_;
+
+  FUSED_OPS_INLINE Array<R, 1> operator()(R x) const { return {x}; }
+};
+
 template <class Activation, Precision P>
 struct Activate {
   using R = Real<P>;

@@ -28,11 +28,30 @@ struct Argument<Tensor> {
   explicit Argument(StableIValue slot)
       : handle(stable::to<AtenTensorHandle>(slot), aoti_torch_delete_tensor_object) {}
 
-  Tensor take() {
+  bool is_defined() const {
     bool defined = false;
     aoti_torch_is_defined(handle.get(), &defined);
-    if (!defined) throw std::invalid_argument("fused_ops: got None in place of a tensor");
+    return defined;
+  }
+
+  Tensor take() {
+    if (!is_defined()) throw std::invalid_argument("fused_ops: got None in place of a tensor");
     return Tensor(handle.release());
+  }
+};
+
+template <>
+struct Argument<OptionalTensor> {
+  std::optional<Argument<Tensor>> tensor;
+
+  explicit Argument(StableIValue slot) {
+    if (const auto handle = stable::to<std::optional<AtenTensorHandle>>(slot)) {
+      tensor.emplace(stable::from(*handle));
+    }
+  }
+
+  OptionalTensor take() {
+    return tensor && tensor->is_defined() ? OptionalTensor(tensor->take()) : std::nullopt;
   }
 };
 

@@ -1,21 +1,13 @@
 #include "kernels/gated.h"
 
-#include "ops/checks.h"
+#include "ops/gate_options.h"
 #include "ops/ops.h"
 
 namespace fused_ops::ops {
 namespace {
 
-enum class GatePart { kSecond, kFirst, kEven };
-constexpr const char* kGatePartNames[] = {"second", "first", "even"};
-
-template <class... Activation>
-constexpr auto names_of(Types<Activation...>) {
-  return std::array{Activation::kName...};
-}
-
 math::GateOptions gate_options(const Checks& checks, Text activation, Limit limit, double offset) {
-  math::GateOptions options{checks.choice("activation", activation, names_of(math::Activations{}))};
+  math::GateOptions options{activation_index(checks, activation)};
   if (limit && !(*limit > 0)) checks.fail("limit must be positive or None, but got ", *limit);
   if (!std::isfinite(offset)) checks.fail("offset must be finite, but got ", offset);
   options.limit = limit.value_or(options.limit);
@@ -31,7 +23,7 @@ struct Packing {
 };
 
 Packing packing_of(const Checks& checks, const Tensor& x, int64_t dim, Text gate) {
-  const auto part = static_cast<GatePart>(checks.choice("gate", gate, kGatePartNames));
+  const GatePart part = gate_part(checks, gate);
   checks.floating("x", x);
   checks.has_dimensions("x", x);
   Packing packing{checks.index("dim", dim, x.rank()), part, {x.sizes().begin(), x.sizes().end()}};

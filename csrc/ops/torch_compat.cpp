@@ -156,7 +156,25 @@ Tensor Tensor::contiguous_copy(ShapeRef sizes) const {
   return copy;
 }
 
+Tensor Tensor::alias(ShapeRef sizes, ShapeRef strides) const {
+  AtenTensorHandle handle;
+  check(aoti_torch__reinterpret_tensor(handle_.get(), sizes.size(), sizes.data(), strides.data(),
+                                       /*storage_offset=*/0, &handle));
+  return Tensor(handle);
+}
+
 void Tensor::fill(double value) { check(aoti_torch_aten_fill__Scalar(handle_.get(), value)); }
+
+void aten_linear(Tensor x, const Tensor& weight, const OptionalTensor& bias, Tensor result) {
+  namespace stable = torch::stable::detail;
+  // The dispatcher takes over the handles that it gets.
+  const auto share = [](const Tensor& t) { return t.alias(t.sizes(), t.view().strides).release(); };
+  StableIValue stack[] = {stable::from(std::move(x).release()), stable::from(share(weight)),
+                          stable::from(bias ? std::optional(share(*bias)) : std::nullopt),
+                          stable::from(std::move(result).release())};
+  check(torch_call_dispatcher("aten::linear", "out", stack, TORCH_ABI_VERSION));
+  aoti_torch_delete_tensor_object(stable::to<AtenTensorHandle>(stack[0]));
+}
 
 void cpu::parallel_for(int64_t count, int64_t grain,
                        const std::function<void(int64_t, int64_t)>& body) {

@@ -64,6 +64,9 @@ class Tensor {
   // A contiguous copy, broadcast to `sizes`.
   Tensor contiguous_copy(ShapeRef sizes) const;
 
+  // The same memory, from the same first element. Autograd does not know of the connection.
+  Tensor alias(ShapeRef sizes, ShapeRef strides) const;
+
   void fill(double value);
 
  private:
@@ -76,6 +79,11 @@ class Tensor {
   ScalarType type_;
   Device device_;
 };
+
+using OptionalTensor = std::optional<Tensor>;
+
+// F.linear of a matrix, into `result`. Autocast does not touch it.
+void aten_linear(Tensor x, const Tensor& weight, const OptionalTensor& bias, Tensor result);
 
 // Makes a GPU current while it lives.
 class GpuScope {

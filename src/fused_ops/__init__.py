@@ -1,8 +1,10 @@
 """Fused PyTorch operators. Importing this package registers them under `torch.ops.fused_ops`."""
 
 from fused_ops import nn, reference
+from fused_ops._explain import explain
 from fused_ops._library import build_info
 from fused_ops.gated import act_mul, geglu, glu, swiglu
+from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
 from fused_ops.masked import broadcast_mask
 from fused_ops.reductions import gelu_sum
 from fused_ops.welsch import welsch_loss
@@ -12,9 +14,13 @@ __all__ = [
     "act_mul",
     "broadcast_mask",
     "build_info",
+    "explain",
+    "gated_mlp",
     "geglu",
     "gelu_sum",
     "glu",
+    "linear_act_mul",
+    "linear_glu",
     "nn",
     "reference",
     "swiglu",

@@ -21,9 +21,16 @@ class Demo:
     tensors: int = 1
     options: tuple[object, ...] = ()
     masked: bool = False
+    weights: tuple[tuple[int, int], ...] = ()
+    """Their shapes, in eighths of the usual input's columns. x then has one eighth."""
 
     def inputs(self, shape: tuple[int, int], dtype: torch.dtype, device: str) -> list[Tensor]:
-        tensors = [torch.randn(shape, dtype=dtype, device=device) for _ in range(self.tensors)]
+        randn = partial(torch.randn, dtype=dtype, device=device)
+        if self.weights:
+            unit = shape[1] // 8
+            weights = [randn(m * unit, n * unit) / (n * unit) ** 0.5 for m, n in self.weights]
+            return [randn(shape[0], unit), *weights]
+        tensors = [randn(shape) for _ in range(self.tensors)]
         return [*tensors, tensors[0][-1] > 0] if self.masked else tensors
 
     def call(self, namespace: object, *tensors: Tensor) -> Tensor:
@@ -36,11 +43,30 @@ def _gated(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return value * activation(gate)
 
 
+def _two_projections(x: Tensor, gate_weight: Tensor, value_weight: Tensor) -> Tensor:
+    return F.silu(F.linear(x, gate_weight)) * F.linear(x, value_weight)
+
+
 DEMOS = [
     Demo("geglu", partial(_gated, F.gelu)),
     Demo("swiglu", partial(_gated, F.silu)),
     Demo("glu", partial(_gated, F.relu), options=("relu",)),
     Demo("act_mul", lambda gate, value: F.gelu(gate) * value, tensors=2, options=("gelu",)),
+    Demo(
+        "linear_glu",
+        lambda x, weight: _gated(F.gelu, F.linear(x, weight)),
+        options=(None, "gelu"),
+        weights=((8, 1),),
+    ),
+    Demo(
+        "linear_act_mul", _two_projections, options=(None, None, "silu"), weights=((4, 1), (4, 1))
+    ),
+    Demo(
+        "gated_mlp",
+        lambda x, gate, value, out: F.linear(_two_projections(x, gate, value), out),
+        options=("silu",),
+        weights=((4, 1), (4, 1), (1, 4)),
+    ),
     Demo("welsch_loss", lambda a, b: (1 - torch.exp(-((a - b) ** 2))).mean(), tensors=2),
     Demo("gelu_sum", lambda x: F.gelu(x).sum(0)),
     Demo("broadcast_mask", lambda x, mask: torch.where(mask, x[0], x), masked=True),
@@ -51,8 +77,10 @@ def agrees_with_reference(demo: Demo, tensors: list[Tensor]) -> bool:
     """Compares the result and the gradients with those of the reference in float64."""
 
     def run(namespace: object, dtype: torch.dtype) -> list[Tensor]:
-        leaves = [tensor[:64].to(dtype).requires_grad_() for tensor in tensors[: demo.tensors]]
-        result = demo.call(namespace, *leaves, *tensors[demo.tensors :])
+        rows = [tensor[:64] for tensor in tensors[: demo.tensors]]
+        weights = tensors[1:] if demo.weights else []
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in (*rows, *weights)]
+        result = demo.call(namespace, *leaves, *tensors[len(leaves) :])
         return [result, *torch.autograd.grad(result.sum(), leaves)]
 
     dtype = tensors[0].dtype
@@ -83,7 +111,8 @@ def main() -> int:
         place = f"the CPU, {torch.get_num_threads()} threads"
     print(f"fused_ops {fused_ops.__version__} on torch {torch.__version__}")
     print(f"Built: {fused_ops.build_info()}")
-    print(f"Running on {place}; inputs are {dtype} of shape {shape}\n")
+    print(f"Running on {place}; inputs are {dtype} of shape {shape}")
+    print(f"The linear operators project {shape[1] // 8} features to that shape.\n")
     print(f"{'operator':<16}{'check':<8}{'eager µs':>10}{'ours µs':>10}{'speed-up':>10}")
     failures = 0
     for demo in DEMOS:

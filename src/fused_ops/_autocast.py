@@ -1,7 +1,8 @@
-"""Makes an operator return float32 under autocast, without a float32 copy of its inputs."""
+"""Autocast rules: return float32 without a float32 copy of the inputs, or cast as F.linear does."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,14 +36,14 @@ def register_widening(operator: Operator, devices: Sequence[str]) -> None:
     register(twin)
     ops = [getattr(torch.ops.fused_ops, each.name).default for each in (operator, twin)]
     for key in (f"Autocast{device}" for device in devices):
-        LIBRARY.impl(ops[0], _kernel(ops[0], ops[1], key), key)
+        LIBRARY.impl(ops[0], _widening_kernel(*ops), key)
 
 
-def _kernel(op: private.Overload, twin: private.Overload, key: str) -> Callable[..., Any]:
+def _widening_kernel(op: private.Overload, twin: private.Overload) -> Callable[..., Any]:
     defaults = private.defaults(op)
 
     def kernel(*args: Any) -> Any:
-        with private.without_autocast(key):
+        with private.without_autocast():
             if not any(isinstance(arg, Tensor) and arg.dtype in _HALVES for arg in args):
                 return op(*args)
             if private.is_tracing() or torch.compiler.is_exporting():
@@ -50,3 +51,28 @@ def _kernel(op: private.Overload, twin: private.Overload, key: str) -> Callable[
             return twin(*args, *defaults[len(args) :])
 
     return kernel
+
+
+def narrowed(args: Sequence[Any], device: str) -> list[Any]:
+    """The arguments as autocast would give them to `F.linear`."""
+    if device not in private.AUTOCAST_KEYS or not torch.is_autocast_enabled(device):
+        return list(args)
+    dtype = torch.get_autocast_dtype(device)
+
+    def is_eligible(arg: Any) -> bool:
+        is_float = isinstance(arg, Tensor) and arg.is_floating_point()
+        return is_float and arg.dtype != torch.float64 and arg.device.type == device
+
+    return [arg.to(dtype) if is_eligible(arg) else arg for arg in args]
+
+
+def register_narrowing(operator: Operator) -> None:
+    op = getattr(torch.ops.fused_ops, operator.name).default
+
+    def kernel(device: str, *args: Any) -> Any:
+        cast = narrowed(args, device)
+        with private.without_autocast():
+            return op(*cast)
+
+    for device, key in private.AUTOCAST_KEYS.items():
+        LIBRARY.impl(op, partial(kernel, device), key)

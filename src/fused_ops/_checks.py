@@ -10,6 +10,7 @@ from torch import Tensor
 from fused_ops._layout import holds
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_GATE_PARTS = ("second", "first", "even")
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -66,12 +67,61 @@ class Checks:
             self.fail(f"offset must be finite, but got {offset:g}")
 
     def packed(self, x: Tensor, dim: int, gate: str) -> None:
-        self.choice("gate", gate, ("second", "first", "even"))
+        self.choice("gate", gate, _GATE_PARTS)
         self.floating("x", x)
         self.has_dimensions("x", x)
         self.index("dim", dim, x.dim())
         if holds(x.shape[dim] % 2 != 0):
             self.fail(f"x must have an even size along dim {dim}, but got {x.shape[dim]}")
+
+    def like_x(self, name: str, tensor: Tensor, x: Tensor) -> None:
+        self.dense(name, tensor)
+        if tensor.dtype != x.dtype:
+            self.fail(f"{name} must be {x.dtype} like x, but got {tensor.dtype}")
+        if tensor.device != x.device:
+            self.fail(f"{name} must be on {x.device} like x, but got {tensor.device}")
+
+    def layer(
+        self, prefix: str, x: Tensor, inputs: int, weight: Tensor, bias: Tensor | None
+    ) -> int:
+        """Checks an `nn.Linear`'s parameters, and returns its number of outputs."""
+        self.like_x(f"{prefix}weight", weight, x)
+        if weight.dim() != 2 or holds(weight.shape[1] != inputs):
+            shapes = f"[out_features, {inputs}], but got {list(weight.shape)}"
+            self.fail(f"{prefix}weight must have shape {shapes}")
+        outputs = weight.shape[0]
+        if bias is not None:
+            self.like_x(f"{prefix}bias", bias, x)
+            if bias.dim() != 1 or holds(bias.shape[0] != outputs):
+                self.fail(f"{prefix}bias must have shape [{outputs}], but got {list(bias.shape)}")
+        return outputs
+
+    def packed_layer(self, x: Tensor, weight: Tensor, bias: Tensor | None, gate: str) -> int:
+        """Returns the width of the gate."""
+        self.floating("x", x)
+        self.has_dimensions("x", x)
+        self.choice("gate", gate, _GATE_PARTS)
+        outputs = self.layer("", x, x.shape[-1], weight, bias)
+        if holds(outputs % 2 != 0):
+            self.fail(f"weight must have an even number of rows, but got {outputs}")
+        return outputs // 2
+
+    def separate_layers(
+        self,
+        x: Tensor,
+        gate_weight: Tensor,
+        value_weight: Tensor,
+        gate_bias: Tensor | None,
+        value_bias: Tensor | None,
+    ) -> int:
+        """Returns the width of the gate."""
+        self.floating("x", x)
+        self.has_dimensions("x", x)
+        width = self.layer("gate_", x, x.shape[-1], gate_weight, gate_bias)
+        if holds(self.layer("value_", x, x.shape[-1], value_weight, value_bias) != width):
+            wanted, got = list(gate_weight.shape), list(value_weight.shape)
+            self.fail(f"value_weight must have shape {wanted} like gate_weight, but got {got}")
+        return width
 
     def welsch(self, beta: float, reduction: str) -> None:
         if not 1e-18 <= beta <= 1e18:

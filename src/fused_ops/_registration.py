@@ -32,9 +32,15 @@ class Operator:
     """(in_dims) to the result under vmap, with the batch as its first dimension."""
     linear: bool = False
     """Whether it is linear in its first argument, whose values the backward then does not get."""
+    training: Callable[..., Sequence[Tensor]] | None = None
+    """Returns the result, then tensors that `backward` gets after the operator's arguments."""
+
+
+OPERATORS: dict[str, Operator] = {}
 
 
 def register(operator: Operator) -> None:
+    OPERATORS[operator.name] = operator
     op = getattr(torch.ops.fused_ops, operator.name).default
     defaults = private.defaults(op)
 
@@ -91,11 +97,15 @@ def _make_function(operator: Operator, op: private.Overload) -> Any:
     call = private.fast_call(op)
 
     def forward(ctx: Any, *args: Any) -> Any:
-        kept = (None, *args[1:]) if operator.linear else args
+        with private.below_autograd():
+            if operator.training and has_kernels(args[0]):
+                result, *extras = operator.training(*args)
+            else:
+                result, extras = call(*args), []
+        kept = (None if operator.linear else args[0], *args[1:], *extras)
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in kept))
         ctx.options = [None if isinstance(arg, Tensor) else arg for arg in kept]
-        with private.below_autograd():
-            return call(*args)
+        return result
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = zip(ctx.saved_tensors, ctx.options, strict=True)
@@ -104,6 +114,8 @@ def _make_function(operator: Operator, op: private.Overload) -> Any:
             if operator.linear:  # Any point will do. Its gradient has the result's shape.
                 args[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
                 args[0].requires_grad = True
+            # What `training` saved has no history, so derivatives start again from the arguments.
+            del args[len(ctx.needs_input_grad) :]
             return _differentiate(operator.reference, ctx.needs_input_grad, grad, args)
         grads = operator.backward(ctx.needs_input_grad, grad, *args)
         return tuple(grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
@@ -123,7 +135,7 @@ def _differentiate(
 ) -> tuple[Tensor | None, ...]:
     """Gradients that can be differentiated again, since they come from the reference."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), private.without_autocast():
         # Fresh views keep the gradients apart where one argument was computed from another.
         args = [
             arg.view_as(arg) if needed else arg for arg, needed in zip(args, needs, strict=True)

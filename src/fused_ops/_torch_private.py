@@ -1,12 +1,17 @@
 """The private PyTorch names that the package leans on. Check them after an upgrade."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 Overload = torch._ops.OpOverload
+STAND_INS = (FakeTensor, FunctionalTensor)  # For plain tensors, while a graph is traced.
 
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 in_func_transform = torch._C._are_functorch_transforms_active
@@ -43,8 +48,33 @@ def defaults(op: Overload) -> tuple[Any, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
 
 
-def without_autocast(key: str) -> Any:
-    """A context in which operators skip one autocast dispatch key."""
-    return torch._C._ExcludeDispatchKeyGuard(
-        torch._C.DispatchKeySet(getattr(torch.DispatchKey, key))
+AUTOCAST_KEYS = {
+    "cpu": "AutocastCPU",
+    "cuda": "AutocastCUDA",
+    "xpu": "AutocastXPU",
+    "mps": "AutocastMPS",
+}
+_AUTOCAST = functools.reduce(
+    operator.or_,
+    (torch._C.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in AUTOCAST_KEYS.values()),
+)
+
+
+def without_autocast() -> Any:
+    """A context like `torch.autocast(enabled=False)` for every device, and far cheaper."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs more than its `forward`."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
     )

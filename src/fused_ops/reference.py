@@ -2,13 +2,14 @@
 
 These functions are the specification. They also run on devices that have no kernels, under
 `torch.func`, in forward-mode autograd and for second derivatives. They compute in at least float32
-and round once.
+and round once; the linear ones also round after each `F.linear`.
 """
 
 import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops._checks import Checks, widened
@@ -69,6 +70,16 @@ def act_mul(
     return (ACTIVATIONS[activation](gate) * value).to(both.promoted)
 
 
+def halves(x: Tensor, dim: int, gate: str) -> tuple[Tensor, Tensor]:
+    """The gate and the value in `x`, as views. `dim` counts from the start."""
+    half = x.shape[dim] // 2
+    if gate == "even":
+        first, second = x.unflatten(dim, (half, 2)).unbind(dim + 1)
+    else:
+        first, second = x.unflatten(dim, (2, half)).unbind(dim)
+    return (second, first) if gate == "second" else (first, second)
+
+
 def glu(
     x: Tensor,
     activation: str,
@@ -78,15 +89,7 @@ def glu(
     offset: float = 0.0,
 ) -> Tensor:
     Checks("glu").packed(x, dim, gate)
-    dim %= x.dim()
-    half = x.shape[dim] // 2
-    if gate == "even":
-        g, value = x.unflatten(dim, (half, 2)).unbind(dim + 1)
-    elif gate == "first":
-        g, value = x.unflatten(dim, (2, half)).unbind(dim)
-    else:
-        value, g = x.unflatten(dim, (2, half)).unbind(dim)
-    return act_mul(g, value, activation, limit, offset)
+    return act_mul(*halves(x, dim % x.dim(), gate), activation, limit, offset)
 
 
 def geglu(x: Tensor, dim: int = -1, approximate: str = "none", gate: str = "second") -> Tensor:
@@ -123,3 +126,38 @@ def gelu_sum(x: Tensor, dim: int = 0, keepdim: bool = False, approximate: str = 
 def broadcast_mask(x: Tensor, mask: Tensor, src: int = 0) -> Tensor:
     Checks("broadcast_mask").masked(x, mask, src)
     return x.clone() if holds(x.shape[0] == 0) else torch.where(mask, x[src], x)
+
+
+def linear_glu(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gate: str = "second"
+) -> Tensor:
+    Checks("linear_glu").packed_layer(x, weight, bias, gate)
+    return glu(F.linear(x, weight, bias), activation, -1, gate)
+
+
+def linear_act_mul(
+    x: Tensor,
+    gate_weight: Tensor,
+    value_weight: Tensor,
+    gate_bias: Tensor | None,
+    value_bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    Checks("linear_act_mul").separate_layers(x, gate_weight, value_weight, gate_bias, value_bias)
+    gate, value = F.linear(x, gate_weight, gate_bias), F.linear(x, value_weight, value_bias)
+    return act_mul(gate, value, activation)
+
+
+def gated_mlp(
+    x: Tensor,
+    gate_weight: Tensor,
+    value_weight: Tensor,
+    out_weight: Tensor,
+    activation: str,
+    gate_bias: Tensor | None = None,
+    value_bias: Tensor | None = None,
+    out_bias: Tensor | None = None,
+) -> Tensor:
+    product = linear_act_mul(x, gate_weight, value_weight, gate_bias, value_bias, activation)
+    Checks("gated_mlp").layer("out_", x, product.shape[-1], out_weight, out_bias)
+    return F.linear(product, out_weight, out_bias)

@@ -1,20 +1,13 @@
 // Checks the code that plans GPU launches against plain nested loops, on random layouts.
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <random>
 
 #include "core/indexer.h"
 #include "core/map_plan.h"
 #include "core/sum_plan.h"
+#include "expect.h"
 
 using namespace fused_ops;
-
-#define EXPECT(condition)                                        \
-  if (!(condition)) {                                            \
-    std::fprintf(stderr, "line %d: " #condition "\n", __LINE__); \
-    std::exit(1);                                                \
-  }
 
 namespace {
 

@@ -1,0 +1,37 @@
+// The rule that sends a linear operator to the Hopper kernel, or to cuBLAS and an elementwise
+// kernel. docs/linear_kernel.md explains it. It is plain C++, so that it can be tested without a
+// GPU.
+#pragma once
+
+#include "core/matrix.h"
+
+namespace fused_ops {
+
+// The part of the output that one cluster of blocks computes at a time.
+struct Tile {
+  int rows, columns, blocks;
+
+  bool operator==(const Tile&) const = default;
+};
+
+constexpr Tile kSmallTile{64, 64, 1}, kUsualTile{256, 64, 2}, kDeepTile{256, 128, 2};
+constexpr Tile kBackwardTile{256, 128, 2};
+
+struct LinearPlan {
+  const char* obstacle;  // Empty, or why the Hopper kernel is not used, for users to read.
+  Tile tile{};
+
+  bool is_fused() const { return *obstacle == '\0'; }
+};
+
+// Whether the Hopper kernel can read or write a matrix of 16-bit elements.
+bool suits_tma(const Matrix& matrix);
+
+// `multiprocessors` is 0 on a device that does not run our Hopper code.
+LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const GateAndValue& biases,
+                           bool interleaved, int multiprocessors);
+
+// For gated_mlp's backward, where `grad` belongs to its result.
+LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors);
+
+}  // namespace fused_ops

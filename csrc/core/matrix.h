@@ -1,0 +1,57 @@
+// A two-dimensional view, which is all that the linear operators' kernels know about a tensor.
+#pragma once
+
+#include "core/loop.h"
+
+namespace fused_ops {
+
+struct Matrix {
+  Buffer buffer;  // Its data is null for an absent bias, and for an output that nobody needs.
+  int64_t rows = 0, columns = 0;
+  int64_t row_stride = 0, column_stride = 1;  // In elements.
+
+  explicit operator bool() const { return buffer.data; }
+
+  template <class T>
+  T* data() const {
+    return reinterpret_cast<T*>(buffer.data);
+  }
+
+  Matrix transposed() const { return {buffer, columns, rows, column_stride, row_stride}; }
+
+  Matrix slice_rows(int64_t first, int64_t count, int64_t step = 1) const {
+    Matrix part{buffer, count, columns, row_stride * step, column_stride};
+    if (buffer.data) part.buffer.data += first * row_stride * buffer.element_size;
+    return part;
+  }
+
+  Matrix slice_columns(int64_t first, int64_t count, int64_t step = 1) const {
+    return transposed().slice_rows(first, count, step).transposed();
+  }
+
+  // Whether its rows consist of whole, aligned packs of `width` elements.
+  bool packs_into(int width) const {
+    if (!buffer.data || width == 1) return true;
+    return column_stride == 1 && columns % width == 0 && row_stride % width == 0 &&
+           reinterpret_cast<uintptr_t>(buffer.data) % (width * buffer.element_size) == 0;
+  }
+};
+
+// A matrix for the gate and its twin for the value. Both are present, or neither, except in a bias.
+struct GateAndValue {
+  Matrix gate, value;
+};
+
+// Walks matrices of one shape along their rows.
+inline Loop loop_over(std::initializer_list<Matrix> matrices) {
+  Loop loop{{}, {{matrices.begin()->columns, {}}, {matrices.begin()->rows, {}}}};
+  for (int k = 0; const Matrix& matrix : matrices) {
+    loop.operands[k] = matrix.buffer;
+    loop.axes[0].strides[k] = matrix.column_stride;
+    loop.axes[1].strides[k++] = matrix.row_stride;
+  }
+  simplify(loop.axes);
+  return loop;
+}
+
+}  // namespace fused_ops

@@ -1,0 +1,131 @@
+// gated_mlp's backward as a Problem for gemm.cuh. The sums are the product's gradient. The epilogue
+// turns them into the gradients of gate and value, and recomputes the product.
+#pragma once
+
+#include "hopper/gemm.cuh"
+#include "hopper/staging.cuh"
+#include "kernels/linear.h"
+#include "math/gated.h"
+
+namespace fused_ops::hopper {
+
+template <class T_, class Activation, class Tiling_, int kPairsAhead = 1, int kBuffers = 2>
+struct Backward {
+  using T = T_;
+  using Tiling = Tiling_;
+  static constexpr int kTileWidth = Tiling::kBoxes * kBoxColumns;
+  static constexpr bool kDepthIsRows = true;
+
+  CUtensorMap left, weight, projections[2], grads[2], product;  // The gate's, then the value's.
+  float* strip_sums[2];                                         // Or null.
+  int64_t strip_stride;
+  int strips, width;
+  bool keeps_product;
+
+  static Backward of(const Matrix& grad, const Matrix& out_weight, const GateGradients& g) {
+    const auto fragments = [](const Matrix& m) { return make_tensor_map(m, kFragmentRows); };
+    return {make_tensor_map(grad, Tiling::kRows),
+            make_tensor_map(out_weight, kStageDepth),
+            {fragments(g.projections.gate), fragments(g.projections.value)},
+            {fragments(g.grads.gate), fragments(g.grads.value)},
+            fragments(g.product),
+            {g.strip_sums.gate.data<float>(), g.strip_sums.value.data<float>()},
+            g.strip_sums.gate.row_stride,
+            int(g.strip_sums.gate.rows),
+            int(out_weight.columns),
+            bool(g.product)};
+  }
+
+  __device__ void prefetch_maps() const { prefetch_map(left), prefetch_map(weight); }
+
+  __device__ Box weight_box(int box, int column, int depth) const {
+    return {weight, depth, column + box * kBoxColumns};
+  }
+
+  class Epilogue {
+   public:
+    static constexpr int kBytes = Inbox<T, kPairsAhead>::kBytes + Outbox<T, kBuffers>::kBytes;
+
+    __device__ Epilogue(const Backward& problem, SharedAddress buffers, Barrier barriers)
+        : problem_(problem),
+          inbox_(buffers, barriers),
+          outbox_(buffers + Inbox<T, kPairsAhead>::kBytes) {}
+
+    // The first saved gate and value travel during the multiplies.
+    __device__ __forceinline__ void prepare(Corner corner) {
+#pragma unroll
+      for (int fragment = 0; fragment < kPairsAhead; ++fragment) request(corner, fragment);
+    }
+
+    __device__ __forceinline__ void finish(Corner corner, typename Tiling::Sums& sums) {
+      float2 column_sums[Tiling::kBoxes][2] = {};
+      // Unrolled, the code is so long that fetching it delays each launch by microseconds. A loop
+      // cannot index registers, so the sums move up instead.
+      FUSED_OPS_NO_UNROLL
+      for (int block = 0; block < Tiling::kRowBlocks; ++block) {
+#pragma unroll
+        for (int box = 0; box < Tiling::kBoxes; ++box) {
+          const int fragment = block * Tiling::kBoxes + box;
+          const auto [gate, value] = inbox_.receive();
+          request(corner, fragment + kPairsAhead);
+          differentiate(place(corner, fragment), gate, value, sums[0][box], column_sums[box]);
+        }
+#pragma unroll
+        for (int later = 1; later < Tiling::kRowBlocks; ++later) sums[later - 1] = sums[later];
+      }
+#pragma unroll
+      for (int box = 0; box < Tiling::kBoxes; ++box) {
+        store_strip(corner.row, corner.column + box * kBoxColumns + 2 * lane(), column_sums[box]);
+      }
+    }
+
+   private:
+    static __device__ __forceinline__ Corner place(Corner corner, uint32_t fragment) {
+      return {corner.row + int(fragment / Tiling::kBoxes) * kMmaRows,
+              corner.column + int(fragment % Tiling::kBoxes) * kBoxColumns};
+    }
+
+    __device__ __forceinline__ void request(Corner corner, int fragment) {
+      if (fragment >= Tiling::kRowBlocks * Tiling::kBoxes) return;
+      const auto [row, column] = place(corner, fragment);
+      inbox_.request({problem_.projections[0], row, column},
+                     {problem_.projections[1], row, column});
+    }
+
+    __device__ __forceinline__ void differentiate(Corner at, const PackedFragment<T>& gate,
+                                                  const PackedFragment<T>& value,
+                                                  const Fragment& grad, float2 (&column_sums)[2]) {
+      Array<float, 3> results[2 * kFragmentWords];
+#pragma unroll
+      for (int i = 0; i < 2 * kFragmentWords; ++i) {
+        results[i] = math::Gate<Activation, Precision::k16, true>{}.backward_and_product(
+            gate.get(i), value.get(i), grad[i]);
+      }
+      PackedFragment<T> packed[3];
+#pragma unroll
+      for (int k = 0; k < 3; ++k) packed[k].fill([&](int i) { return results[i][k]; });
+
+      if (problem_.keeps_product) outbox_.send(at.row, at.column, {{packed[2], problem_.product}});
+      const auto buffers = outbox_.send(
+          at.row, at.column, {{packed[0], problem_.grads[0]}, {packed[1], problem_.grads[1]}});
+      if (!problem_.strip_sums[0]) return;
+      for (int k = 0; k < 2; ++k) add_columns<T>(buffers[k], column_sums[k]);
+    }
+
+    // A strip is the rows that one warp holds of one tile.
+    __device__ __forceinline__ void store_strip(int row, int column, float2 (&column_sums)[2]) {
+      const int strip = row / Tiling::kRows * kWarpgroupWarps + row % kMmaRows / kFragmentRows;
+      if (strip >= problem_.strips || column >= problem_.width) return;
+      for (int k = 0; k < 2; ++k) {
+        float* const to = problem_.strip_sums[k] + strip * problem_.strip_stride + column;
+        *reinterpret_cast<float2*>(to) = column_sums[k];
+      }
+    }
+
+    const Backward& problem_;
+    Inbox<T, kPairsAhead> inbox_;
+    Outbox<T, kBuffers> outbox_;
+  };
+};
+
+}  // namespace fused_ops::hopper

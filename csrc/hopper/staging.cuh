@@ -1,0 +1,139 @@
+// Moves fragments between registers and global memory, by way of shared memory and TMA. Each warp
+// has buffers of its own, so an epilogue never waits for another warp.
+#pragma once
+
+#include "hopper/wgmma.cuh"
+#include "kernels/pack.cuh"
+
+namespace fused_ops::hopper {
+
+constexpr int kFragmentBytes = kFragmentRows * kBoxRowBytes;
+
+// A Fragment, rounded to 16 bits.
+template <class T>
+using PackedFragment = cuda::Pack<T, 2 * kFragmentWords>;
+
+// The address that this lane gives for a fragment's words `word` to `word + 3`.
+__device__ __forceinline__ SharedAddress lane_address(SharedAddress buffer, int word) {
+  return swizzled(buffer, lane() % kFragmentRows, word / 2 + lane() / kFragmentRows);
+}
+
+template <class T>
+__device__ __forceinline__ void write_fragment(SharedAddress buffer, const PackedFragment<T>& f) {
+#pragma unroll
+  for (int w = 0; w < kFragmentWords; w += 4) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     lane_address(buffer, w)),
+                 "r"(f.words[w]), "r"(f.words[w + 1]), "r"(f.words[w + 2]), "r"(f.words[w + 3])
+                 : "memory");
+  }
+}
+
+template <class T>
+__device__ __forceinline__ PackedFragment<T> read_fragment(SharedAddress buffer) {
+  PackedFragment<T> f;
+#pragma unroll
+  for (int w = 0; w < kFragmentWords; w += 4) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f.words[w]), "=r"(f.words[w + 1]), "=r"(f.words[w + 2]),
+                   "=r"(f.words[w + 3])
+                 : "r"(lane_address(buffer, w))
+                 : "memory");
+  }
+  return f;
+}
+
+// Adds the buffer's columns 2 * lane and 2 * lane + 1 to `sums`.
+template <class T>
+__device__ __forceinline__ void add_columns(SharedAddress buffer, float2& sums) {
+#pragma unroll
+  for (int row = 0; row < kFragmentRows; ++row) {
+    uint32_t word;
+    asm volatile("ld.shared.b32 %0, [%1];"
+                 : "=r"(word)
+                 : "r"(swizzled(buffer, row, lane() / 4) + lane() % 4 * 4)
+                 : "memory");
+    sums.x += cuda::unpack_half<T>(word, 0);
+    sums.y += cuda::unpack_half<T>(word, 1);
+  }
+}
+
+template <class T>
+struct Outgoing {
+  const PackedFragment<T>& fragment;
+  const CUtensorMap& map;
+};
+
+// A ring of buffers that TMA empties in the background.
+template <class T, int kBuffers>
+class Outbox {
+ public:
+  static constexpr int kBytes = kBuffers * kFragmentBytes;
+
+  __device__ explicit Outbox(SharedAddress buffers) : buffers_(buffers) {}
+
+  // Stores fragments at one place of their matrices. Returns their buffers, which stay readable
+  // until the next call.
+  template <int kCount>
+  __device__ __forceinline__ Array<SharedAddress, kCount> send(int row, int column,
+                                                               const Outgoing<T> (&items)[kCount]) {
+    static_assert(kCount <= kBuffers);
+    if (is_elected()) await_store_reads<kBuffers - kCount>();
+    __syncwarp();
+    Array<SharedAddress, kCount> used;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i, next_.advance()) {
+      used[i] = buffers_ + next_.slot * kFragmentBytes;
+      write_fragment<T>(used[i], items[i].fragment);
+    }
+    fence_before_tma();
+    __syncwarp();
+    if (is_elected()) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) Box{items[i].map, row, column}.store(used[i]);
+    }
+    return used;
+  }
+
+ private:
+  SharedAddress buffers_;
+  RingPosition<kBuffers> next_;
+};
+
+// A ring of buffers that TMA fills in the background, with a gate and a value fragment each.
+template <class T, int kPairs>
+class Inbox {
+ public:
+  static constexpr int kPairBytes = 2 * kFragmentBytes, kBytes = kPairs * kPairBytes;
+
+  __device__ Inbox(SharedAddress buffers, Barrier landed) : buffers_(buffers), landed_(landed) {
+    if (lane() < kPairs) landed_[lane()].initialise(1);
+  }
+
+  // At most kPairs requests may be waiting for receive().
+  __device__ __forceinline__ void request(const Box& gate, const Box& value) {
+    fence_before_tma();
+    __syncwarp();
+    if (is_elected()) {
+      const Barrier landed = landed_[requested_.slot];
+      landed.arrive_expecting(kPairBytes);
+      gate.load(buffers_ + requested_.slot * kPairBytes, landed);
+      value.load(buffers_ + requested_.slot * kPairBytes + kFragmentBytes, landed);
+    }
+    requested_.advance();
+  }
+
+  __device__ __forceinline__ cuda::Pair<PackedFragment<T>> receive() {
+    landed_[received_.slot].wait(received_.parity);
+    const SharedAddress pair = buffers_ + received_.slot * kPairBytes;
+    received_.advance();
+    return {read_fragment<T>(pair), read_fragment<T>(pair + kFragmentBytes)};
+  }
+
+ private:
+  SharedAddress buffers_;
+  Barrier landed_;
+  RingPosition<kPairs> requested_, received_;
+};
+
+}  // namespace fused_ops::hopper

@@ -1,0 +1,125 @@
+// The linear operators' forward.
+#include "kernels/linear.h"
+
+#include "kernels/gated.h"
+#include "ops/ops.h"
+#include "ops/projections.h"
+
+namespace fused_ops::ops {
+namespace {
+
+int check_input(const Checks& checks, const Tensor& x, Text activation) {
+  const int index = activation_index(checks, activation);
+  checks.floating("x", x);
+  checks.has_dimensions("x", x);
+  return index;
+}
+
+// With `keeps`, `projections` is left holding gate and value, as matrices.
+template <class Projections>
+Tensor gated_product(const Tensor& x, Projections& projections, int activation, bool keeps) {
+  const Tensor rows = as_rows(x);
+  const LinearPlan plan =
+      plan_projection(matrix_of(rows), projections.weights(), projections.biases(),
+                      projections.is_interleaved(), hopper_multiprocessors(x.device()));
+  Tensor result = empty_rows(x, projections.width());
+  const GateAndValue kept = keeps || !plan.is_fused() ? projections.allocate(rows) : GateAndValue{};
+  if (result.numel() == 0) return result;
+
+  const Matrix product = matrix_of(result);
+  if (!plan.is_fused()) projections.compute(rows);
+  on_device(x.device(), [&](auto backend) {
+    if constexpr (std::is_same_v<decltype(backend), Gpu>) {
+      if (plan.is_fused()) {
+        return fused_projection(backend, plan.tile,
+                                {activation, matrix_of(rows), projections.weights(),
+                                 projections.biases(), product, kept});
+      }
+    }
+    gated_forward(backend, loop_over({kept.gate, kept.value, product}), {activation});
+  });
+  return result;
+}
+
+// The result, then gate and value if it `keeps` them.
+std::tuple<Tensor, OptionalTensor, OptionalTensor> run_mlp(const Tensor& x, Layer gate, Layer value,
+                                                           Layer out, Text activation, bool keeps) {
+  const Checks checks("gated_mlp");
+  const int index = check_input(checks, x, activation);
+  SeparateProjections both(checks, x, gate, value);
+  const int64_t outputs = out.check(checks, x, both.width());
+  const Tensor product = gated_product(x, both, index, keeps);
+  if (!keeps) both.gate.reset(), both.value.reset();
+  Tensor result = empty_rows(x, outputs);
+  project(product, out.weight, out.bias, result);
+  return {std::move(result), std::move(both.gate), std::move(both.value)};
+}
+
+}  // namespace
+
+Tensor linear_glu(Tensor x, Tensor weight, OptionalTensor bias, Text activation, Text gate) {
+  const Checks checks("linear_glu");
+  const int index = check_input(checks, x, activation);
+  PackedProjection projection(checks, x, {"", weight, bias}, gate);
+  return gated_product(x, projection, index, /*keeps=*/false);
+}
+
+std::tuple<Tensor, Tensor> linear_glu_training(Tensor x, Tensor weight, OptionalTensor bias,
+                                               Text activation, Text gate) {
+  const Checks checks("linear_glu");
+  const int index = check_input(checks, x, activation);
+  PackedProjection projection(checks, x, {"", weight, bias}, gate);
+  Tensor result = gated_product(x, projection, index, /*keeps=*/true);
+  return {std::move(result), std::move(*projection.packed)};
+}
+
+Tensor linear_act_mul(Tensor x, Tensor gate_weight, Tensor value_weight, OptionalTensor gate_bias,
+                      OptionalTensor value_bias, Text activation) {
+  const Checks checks("linear_act_mul");
+  const int index = check_input(checks, x, activation);
+  SeparateProjections both(checks, x, {"gate_", gate_weight, gate_bias},
+                           {"value_", value_weight, value_bias});
+  return gated_product(x, both, index, /*keeps=*/false);
+}
+
+ThreeTensors linear_act_mul_training(Tensor x, Tensor gate_weight, Tensor value_weight,
+                                     OptionalTensor gate_bias, OptionalTensor value_bias,
+                                     Text activation) {
+  const Checks checks("linear_act_mul");
+  const int index = check_input(checks, x, activation);
+  SeparateProjections both(checks, x, {"gate_", gate_weight, gate_bias},
+                           {"value_", value_weight, value_bias});
+  Tensor result = gated_product(x, both, index, /*keeps=*/true);
+  return {std::move(result), std::move(*both.gate), std::move(*both.value)};
+}
+
+Tensor gated_mlp(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight,
+                 Text activation, OptionalTensor gate_bias, OptionalTensor value_bias,
+                 OptionalTensor out_bias) {
+  return std::get<0>(run_mlp(x, {"gate_", gate_weight, gate_bias},
+                             {"value_", value_weight, value_bias}, {"out_", out_weight, out_bias},
+                             activation, /*keeps=*/false));
+}
+
+ThreeTensors gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weight,
+                                Tensor out_weight, Text activation, OptionalTensor gate_bias,
+                                OptionalTensor value_bias, OptionalTensor out_bias) {
+  auto [result, gate, value] =
+      run_mlp(x, {"gate_", gate_weight, gate_bias}, {"value_", value_weight, value_bias},
+              {"out_", out_weight, out_bias}, activation, /*keeps=*/true);
+  return {std::move(result), std::move(*gate), std::move(*value)};
+}
+
+std::string projection_obstacle(Tensor x, Tensor gate_weight, Tensor value_weight,
+                                OptionalTensor gate_bias, OptionalTensor value_bias,
+                                bool interleaved) {
+  const Checks checks("explain");
+  checks.has_dimensions("x", x);
+  const SeparateProjections both(checks, x, {"gate_", gate_weight, gate_bias},
+                                 {"value_", value_weight, value_bias});
+  return plan_projection(matrix_of(as_rows(x)), both.weights(), both.biases(), interleaved,
+                         hopper_multiprocessors(x.device()))
+      .obstacle;
+}
+
+}  // namespace fused_ops::ops

@@ -1,0 +1,94 @@
+// Checks the linear operators' rule, and the order of tiles.
+#include <cstring>
+#include <random>
+
+#include "core/tile_order.h"
+#include "expect.h"
+
+using namespace fused_ops;
+
+namespace {
+
+constexpr int kH100 = 132;
+
+// Nothing is read, so addresses need no memory behind them.
+Matrix dense(int64_t rows, int64_t columns, int element_size = 2) {
+  return {{reinterpret_cast<char*>(1 << 20), DType::kOther, element_size}, rows, columns, columns};
+}
+
+LinearPlan forward(Matrix x, Matrix weight, Matrix bias = {}, bool interleaved = false,
+                   int multiprocessors = kH100) {
+  return plan_projection(x, {dense(weight.rows, weight.columns), weight}, {{}, bias}, interleaved,
+                         multiprocessors);
+}
+
+LinearPlan forward(int64_t rows, int64_t depth, int64_t width) {
+  return forward(dense(rows, depth), dense(width, depth));
+}
+
+LinearPlan backward(int64_t rows, int64_t depth, int64_t width) {
+  return plan_gate_gradients(dense(rows, depth), dense(depth, width), kH100);
+}
+
+bool runs(LinearPlan plan, Tile tile) { return plan.is_fused() && plan.tile == tile; }
+
+bool says(LinearPlan plan, const char* words) { return std::strstr(plan.obstacle, words); }
+
+void check_shapes() {
+  EXPECT(runs(forward(32768, 320, 1280), kUsualTile));
+  EXPECT(runs(forward(4096, 2048, 16384), kUsualTile));
+  EXPECT(runs(forward(8192, 4096, 14336), kDeepTile));
+  EXPECT(runs(forward(1, 320, 14336), kSmallTile));
+  EXPECT(runs(forward(512, 768, 1024), kSmallTile));
+  EXPECT(says(forward(16, 4096, 14336), "as fast"));   // Mostly padding.
+  EXPECT(says(forward(1024, 4096, 1280), "as fast"));  // A wave that is far from full.
+  EXPECT(says(forward(65536, 64, 8), "as fast"));
+
+  EXPECT(runs(backward(32768, 320, 1280), kBackwardTile));
+  EXPECT(runs(backward(4096, 2048, 16384), kBackwardTile));
+  EXPECT(says(backward(512, 1024, 4096), "as fast"));
+  EXPECT(says(backward(16384, 8192, 16384), "as fast"));
+}
+
+void check_obstacles() {
+  const Matrix x = dense(8192, 640), weight = dense(2560, 640), bias = dense(1, 5122);
+  EXPECT(forward(x, weight, bias.slice_columns(2, 2560)).is_fused());
+  EXPECT(forward(dense(8192, 1280).slice_columns(8, 640), weight).is_fused());
+  EXPECT(says(forward(x, weight, {}, false, 0), "Hopper"));
+  EXPECT(says(forward(dense(8192, 640, 4), weight), "bfloat16"));
+  EXPECT(says(forward(x, weight, {}, true), "halves"));
+  EXPECT(says(forward(8192, 644, 2560), "multiples of 8"));
+  EXPECT(says(forward(8192, 640, 2564), "multiples of 8"));
+  EXPECT(says(backward(8192, 644, 2560), "multiples of 8"));
+  EXPECT(says(forward(x, weight, bias.slice_columns(1, 2560)), "biases"));
+  EXPECT(says(forward(x, weight, bias.slice_columns(0, 2560, 2)), "biases"));
+  for (const Matrix& other :
+       {dense(8192, 648).slice_columns(4, 640), dense(8192, 644).slice_columns(0, 640),
+        dense(640, 8192).transposed(), x.slice_rows(0, 8192, 0), dense(0, 640),
+        dense(int64_t{1} << 31, 640)}) {
+    EXPECT(says(forward(other, weight), "aligned rows"));
+    EXPECT(says(forward(x, other), "aligned rows"));
+    EXPECT(says(plan_gate_gradients(other, dense(640, 2560), kH100), "aligned rows"));
+  }
+}
+
+void check_every_tile_comes_once(std::mt19937& generator) {
+  const TileOrder order(generator() % 2 ? kSmallTile : kDeepTile, 1 + generator() % 5000,
+                        1 + generator() % 3000, generator() % (64 << 20));
+  std::vector<bool> seen(order.count);
+  for (uint32_t tile = 0; tile < order.count; ++tile) {
+    const auto [row, column] = order.locate(tile);
+    EXPECT(row < order.rows && column < order.columns && !seen[row * order.columns + column]);
+    seen[row * order.columns + column] = true;
+  }
+}
+
+}  // namespace
+
+int main() {
+  check_shapes();
+  check_obstacles();
+  std::mt19937 generator;
+  for (int i = 0; i < 2000; ++i) check_every_tile_comes_once(generator);
+  std::puts("ok");
+}
