@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/python -m fused_ops
 
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Without the caching allocator, an access beyond a tensor is one beyond its allocation.
 sanitize: install

@@ -1,12 +1,25 @@
 """The benchmarks and their targets. A missed target is reported; it never fails a run."""
 
-from collections.abc import Iterator
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
 
 import pytest
 import torch
 from conftest import Compare, Targets
 from timing import bandwidth, graph_timer, peak_bytes, set_count, wall_timer
-from workloads import Workload, act_mul, broadcast_mask, geglu, gelu_sum, gpt_oss_glu, welsch_loss
+from workloads import (
+    Workload,
+    act_mul,
+    broadcast_mask,
+    gated_mlp,
+    geglu,
+    gelu_sum,
+    gpt_oss_glu,
+    linear_geglu,
+    welsch_loss,
+)
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -35,12 +48,28 @@ DEVICE: list[tuple[Workload, Targets]] = [
     (broadcast_mask(16384, 4096, training=True), {}),
 ]
 
+LINEAR: list[tuple[Workload, Targets]] = [
+    (linear_geglu(32768, 320, 1280), {"compile": 1.8}),
+    (linear_geglu(8192, 640, 2560), {"compile": 1.45}),
+    (linear_geglu(2048, 1280, 5120), {"compile": 1.2}),
+    (linear_geglu(16384, 768, 1152), {"compile": 1.45}),
+    (linear_geglu(4096, 2048, 16384), {"compile": 1.06}),
+    (linear_geglu(8192, 4096, 14336), {}),
+    (linear_geglu(16, 4096, 14336), {}),
+    (gated_mlp(32768, 320, 1280), {"compile": 1.25}),
+    (gated_mlp(8192, 640, 2560), {"compile": 1.15}),
+    (gated_mlp(16384, 768, 1152), {"compile": 1.15}),
+    (gated_mlp(4096, 2048, 16384), {"compile": 1.04}),
+    (gated_mlp(8192, 1280, 3420), {}),
+]
+
 # The speed-up over eager: as called normally, and under inference_mode.
 HOST: list[tuple[Workload, float, float]] = [
     (geglu(4, 64), 1.3, 1.8),
     (welsch_loss(4, 64), 2.8, 3.5),
     (gelu_sum(4, 14, 40, dtype=torch.float32), 1.15, 1.6),
     (broadcast_mask(18, 44), 0.9, 1.15),
+    (linear_geglu(4, 64, 64), 1.0, 1.0),
 ]
 
 CPU: list[tuple[Workload, Targets]] = [
@@ -73,19 +102,35 @@ def sweep() -> Iterator[Workload]:
 SWEEP = [(workload, {"eager": 1 / 1.1, "compile": 1 / 1.1}) for workload in sweep()]
 
 
+def linear_sweep() -> Iterator[Workload]:
+    """A grid of round sizes, then seeded ragged ones."""
+    rows = (1, 64, 256, 1024, 4096, 16384, 65536)
+    shapes = list(itertools.product(rows, (64, 320, 1024, 2048, 8192), (256, 1280, 4096, 14336)))
+    generator = random.Random(0)
+    for _ in range(160):
+        m, k, d = (int(2 ** generator.uniform(*span)) for span in [(4, 16), (3, 10), (3, 11)])
+        shapes.append((m, 8 * k, 8 * d))
+    for index, shape in enumerate(shapes):
+        if math.prod(shape) <= 2**38:
+            yield linear_geglu(*shape, bias=index % 3 > 0)
+
+
 def over(rows: list[tuple[Workload, ...]]) -> pytest.MarkDecorator:
     return pytest.mark.parametrize("row", rows, ids=lambda row: str(row[0]))
 
 
-def on_gpu(compare: Compare, workload: Workload, targets: Targets) -> None:
+def on_gpu(
+    compare: Compare, workload: Workload, targets: Targets, only: Sequence[str] | None = None
+) -> None:
     first = workload.inputs("cuda")
     moved = workload.fewest_bytes(first)
     input_sets = [first, *(workload.inputs("cuda") for _ in range(set_count(moved) - 1))]
-    contenders = workload.contenders("cuda")
+    contenders = workload.contenders("cuda", compiled=not only)
+    contenders = {name: contenders[name] for name in only or contenders}
     compare(
         {name: graph_timer(function, input_sets) for name, function in contenders.items()},
-        {"compile": TIE, "liger": TIE} | targets,
-        ceiling=moved / bandwidth("cuda"),
+        {"compile": TIE, "liger": TIE, "unfused": TIE} | targets,
+        ceiling=None if workload.weights else moved / bandwidth("cuda"),
         peaks={name: peak_bytes(function, first) for name, function in contenders.items()},
     )
 
@@ -101,6 +146,19 @@ def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
 @over(SWEEP)
 def test_sweep(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
+
+
+@needs_gpu
+@over(LINEAR)
+def test_linear(compare: Compare, row: tuple[Workload, Targets]) -> None:
+    on_gpu(compare, *row)
+
+
+@needs_gpu
+@pytest.mark.skipif("not config.getoption('sweep')", reason="needs --sweep")
+@pytest.mark.parametrize("workload", list(linear_sweep()), ids=str)
+def test_linear_sweep(compare: Compare, workload: Workload) -> None:
+    on_gpu(compare, workload, {}, only=("ours", "unfused"))
 
 
 @over(HOST)

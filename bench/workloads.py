@@ -24,6 +24,7 @@ class Workload:
     training: bool = False
     extras: Callable[[str], list[Tensor]] = lambda device: []  # Arguments without gradients.
     rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
+    weights: list[tuple[int, ...]] = field(default_factory=list)  # The shapes of parameters.
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -32,6 +33,8 @@ class Workload:
     def inputs(self, device: str) -> list[Tensor]:
         """Random tensors; in training, the last is the result's gradient."""
         tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self.shapes]
+        for shape in self.weights:
+            tensors.append(tensors[0].new_empty(shape).normal_(std=shape[-1] ** -0.5))
         tensors += self.extras(device)
         if self.training:
             tensors.append(torch.randn_like(self.ours(*tensors)))
@@ -141,4 +144,32 @@ def broadcast_mask(
         dtype,
         training,
         extras=lambda device: [torch.rand(shape[1:], device=device) < 0.5],
+    )
+
+
+def linear_geglu(rows: int, features: int, width: int, bias: bool = True) -> Workload:
+    return Workload(
+        f"linear_glu {_label((rows, features, width))}{'' if bias else ' no bias'}",
+        lambda x, weight, bias=None: ops.linear_glu(x, weight, bias, "gelu"),
+        lambda *tensors: _plain_geglu(F.linear(*tensors)),
+        [(rows, features)],
+        torch.bfloat16,
+        rivals={"unfused": lambda *tensors: ops.geglu(F.linear(*tensors))},
+        weights=[(2 * width, features), (2 * width,)][: 1 + bias],
+    )
+
+
+def _plain_mlp(x: Tensor, gate_weight: Tensor, value_weight: Tensor, out_weight: Tensor) -> Tensor:
+    return F.linear(F.gelu(F.linear(x, gate_weight)) * F.linear(x, value_weight), out_weight)
+
+
+def gated_mlp(rows: int, features: int, width: int) -> Workload:
+    return Workload(
+        f"gated_mlp {_label((rows, features, width))}",
+        lambda *tensors: ops.gated_mlp(*tensors, "gelu"),
+        _plain_mlp,
+        [(rows, features)],
+        torch.bfloat16,
+        training=True,
+        weights=[(width, features), (width, features), (features, width)],
     )

@@ -52,8 +52,8 @@ class LinearCase(Case):
     parameters: tuple[str, ...] = ()
     activation: str = "gelu"
     gate: str = "second"
-    width: int = 6
-    outputs: int = 4
+    width: int = 7
+    outputs: int = 3
 
     def arguments(self, *tensors):
         named = dict(zip(("x", *self.parameters), tensors, strict=True))

@@ -31,5 +31,7 @@ def test_same_in_every_mode(device, case):
         torch.compile(module, fullgraph=True, backend="aot_eager"),
     ):
         assert_close(result_and_grads(form, tensors), expected)
-    assert_close(torch.vmap(module)(*(tensor[None] for tensor in tensors))[0], expected[0])
+    batched = [t[None] if t.dim() == 3 else t for t in tensors]
+    in_dims = tuple(0 if t.dim() == 3 else None for t in tensors)
+    assert_close(torch.vmap(module, in_dims)(*batched)[0], expected[0])
     assert_close(torch.func.vjp(module, *tensors)[0], expected[0])

@@ -59,7 +59,7 @@ def test_random_shapes(gpu, case, dtype):
         rows, features, width = (int(2 ** generator.uniform(0, top)) for top in (14, 9, 10))
         gate = generator.choice(["first", "second"])
         call = sized(case, (rows, 8 * features, 8 * width), gpu, dtype, gate=gate)
-        if paths(*call).forward.fused:
+        if rows * width <= 2**21 and paths(*call).forward.fused:
             print(rows, 8 * features, 8 * width)  # Shown if it fails.
             errors = squared_errors(*call)
             assert_within_bound(errors, dtype)

@@ -63,7 +63,7 @@ def test_frozen_weights_cost_nothing(device, trained, products):
     loss = case(*tensors).sum()
     with FlopCounterMode(display=False) as counter:
         loss.backward()
-    assert counter.get_flop_counts()["Global"].get(torch.ops.aten.mm, 0) == products * 2 * 1280
+    assert counter.get_total_flops() == products * 2 * 1280
 
 
 @over_cases(LINEAR_CASES)

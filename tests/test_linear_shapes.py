@@ -12,7 +12,6 @@ from linear_helpers import (
     GLU,
     MLP,
     assert_within_bound,
-    eager,
     paths,
     require_hopper,
     sized,
@@ -75,9 +74,8 @@ def test_every_layout(device, case, dtype):
 def test_empty_and_least(device, case, shape, width, outputs):
     case = replace(case, width=width, outputs=outputs)
     tensors = case.inputs(device, shape, torch.bfloat16)
-    expected = result_and_grads(lambda *tensors: eager(case, *tensors), tensors)
-    torch.testing.assert_close(result_and_grads(case, tensors), expected, rtol=0.03, atol=0.03)
-    assert case(*(tensor.to("meta") for tensor in tensors)).shape == expected[0].shape
+    assert_within_bound(squared_errors(case, tensors), torch.bfloat16)
+    assert case(*(tensor.to("meta") for tensor in tensors)).shape == case(*tensors).shape
 
 
 @over_cases(LINEAR_CASES)

@@ -101,15 +101,14 @@ struct Backward {
         results[i] = math::Gate<Activation, Precision::k16, true>{}.backward_and_product(
             gate.get(i), value.get(i), grad[i]);
       }
-      PackedFragment<T> packed[3];
 #pragma unroll
-      for (int k = 0; k < 3; ++k) packed[k].fill([&](int i) { return results[i][k]; });
-
-      if (problem_.keeps_product) outbox_.send(at.row, at.column, {{packed[2], problem_.product}});
-      const auto buffers = outbox_.send(
-          at.row, at.column, {{packed[0], problem_.grads[0]}, {packed[1], problem_.grads[1]}});
-      if (!problem_.strip_sums[0]) return;
-      for (int k = 0; k < 2; ++k) add_columns<T>(buffers[k], column_sums[k]);
+      for (int k = 0; k < 2; ++k) {
+        const SharedAddress buffer = outbox_.send({problem_.grads[k], at.row, at.column},
+                                                  [&](int i) { return results[i][k]; });
+        if (problem_.strip_sums[0]) add_columns<T>(buffer, column_sums[k]);
+      }
+      if (!problem_.keeps_product) return;
+      outbox_.send({problem_.product, at.row, at.column}, [&](int i) { return results[i][2]; });
     }
 
     // A strip is the rows that one warp holds of one tile.

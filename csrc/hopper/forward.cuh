@@ -88,17 +88,14 @@ struct Forward {
 
     __device__ __forceinline__ void gate_and_store(int row, int column, const Fragment& gate,
                                                    const Fragment& value) {
-      PackedFragment<T> product;
-      product.fill([&](int i) {
+      // The product comes last, so that it can take over the registers of its factors.
+      if (problem_.keeps_projections) {
+        outbox_.send({problem_.projections[0], row, column}, [&](int i) { return gate[i]; });
+        outbox_.send({problem_.projections[1], row, column}, [&](int i) { return value[i]; });
+      }
+      outbox_.send({problem_.product, row, column}, [&](int i) {
         return math::Gate<Activation, Precision::k16, true>{}.forward(gate[i], value[i]);
       });
-      outbox_.send(row, column, {{product, problem_.product}});
-      if (!problem_.keeps_projections) return;
-      PackedFragment<T> kept_gate, kept_value;
-      kept_gate.fill([&](int i) { return gate[i]; });
-      kept_value.fill([&](int i) { return value[i]; });
-      outbox_.send(row, column,
-                   {{kept_gate, problem_.projections[0]}, {kept_value, problem_.projections[1]}});
     }
 
     const Forward& problem_;

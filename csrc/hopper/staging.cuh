@@ -58,12 +58,6 @@ __device__ __forceinline__ void add_columns(SharedAddress buffer, float2& sums) 
   }
 }
 
-template <class T>
-struct Outgoing {
-  const PackedFragment<T>& fragment;
-  const CUtensorMap& map;
-};
-
 // A ring of buffers that TMA empties in the background.
 template <class T, int kBuffers>
 class Outbox {
@@ -72,27 +66,21 @@ class Outbox {
 
   __device__ explicit Outbox(SharedAddress buffers) : buffers_(buffers) {}
 
-  // Stores fragments at one place of their matrices. Returns their buffers, which stay readable
-  // until the next call.
-  template <int kCount>
-  __device__ __forceinline__ Array<SharedAddress, kCount> send(int row, int column,
-                                                               const Outgoing<T> (&items)[kCount]) {
-    static_assert(kCount <= kBuffers);
-    if (is_elected()) await_store_reads<kBuffers - kCount>();
+  // Stores the fragment whose element i is make(i). Returns its buffer, which stays readable until
+  // the next call.
+  template <class Make>
+  __device__ __forceinline__ SharedAddress send(const Box& to, Make make) {
+    PackedFragment<T> fragment;
+    fragment.fill(make);
+    if (is_elected()) await_store_reads<kBuffers - 1>();
     __syncwarp();
-    Array<SharedAddress, kCount> used;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i, next_.advance()) {
-      used[i] = buffers_ + next_.slot * kFragmentBytes;
-      write_fragment<T>(used[i], items[i].fragment);
-    }
+    const SharedAddress buffer = buffers_ + next_.slot * kFragmentBytes;
+    next_.advance();
+    write_fragment<T>(buffer, fragment);
     fence_before_tma();
     __syncwarp();
-    if (is_elected()) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) Box{items[i].map, row, column}.store(used[i]);
-    }
-    return used;
+    if (is_elected()) to.store(buffer);
+    return buffer;
   }
 
  private:

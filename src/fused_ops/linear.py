@@ -1,10 +1,10 @@
 """A projection and its gate in one operator. On Hopper, the projection never reaches memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops import _linear_backward, reference
@@ -96,26 +96,31 @@ def _gated_mlp_fake(x: Tensor, *args: Any) -> Tensor:
     return _empty_rows(x, checks.layer("out_", x, width, out_weight, out_bias))
 
 
-def _unfused_glu(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, gate: str
-) -> Tensor:
-    return glu(F.linear(x, weight, bias), activation, -1, gate)
+def _stacked_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` where x is a stack of matrices, and the weight and the bias may be stacks too."""
+    result = x @ weight.mT
+    return result if bias is None else result + bias.unsqueeze(-2)
 
 
-def _unfused_act_mul(x: Tensor, *args: Any) -> Tensor:
+def _stacked_glu(x: Tensor, *args: Any) -> Tensor:
+    weight, bias, activation, gate = args
+    return glu(_stacked_linear(x, weight, bias), activation, -1, gate)
+
+
+def _stacked_act_mul(x: Tensor, *args: Any) -> Tensor:
     gate_weight, value_weight, gate_bias, value_bias, activation = args
-    gate, value = F.linear(x, gate_weight, gate_bias), F.linear(x, value_weight, value_bias)
-    return act_mul(gate, value, activation)
+    gate = _stacked_linear(x, gate_weight, gate_bias)
+    return act_mul(gate, _stacked_linear(x, value_weight, value_bias), activation)
 
 
-def _unfused_mlp(x: Tensor, *args: Any) -> Tensor:
+def _stacked_mlp(x: Tensor, *args: Any) -> Tensor:
     gate_weight, value_weight, out_weight, activation, gate_bias, value_bias, out_bias = args
-    product = _unfused_act_mul(x, gate_weight, value_weight, gate_bias, value_bias, activation)
-    return F.linear(product, out_weight, out_bias)
+    product = _stacked_act_mul(x, gate_weight, value_weight, gate_bias, value_bias, activation)
+    return _stacked_linear(product, out_weight, out_bias)
 
 
 def _register(
-    name: str, fake: Callable[..., Tensor], unfused: Callable[..., Tensor], projections: int
+    name: str, fake: Callable[..., Tensor], stacked: Callable[..., Tensor], projections: int
 ) -> None:
     """`projections` counts the weights after x, each of which leaves a tensor for the backward."""
 
@@ -123,11 +128,16 @@ def _register(
         return fake(x, *args), *(_empty_projection(x, weight) for weight in args[:projections])
 
     def batched(in_dims: BatchDims, x: Tensor, *args: Any) -> Tensor:
-        if in_dims[0] is not None and all(dim is None for dim in in_dims[1:]):
-            result: Tensor = getattr(torch.ops.fused_ops, name)(x.movedim(in_dims[0], 0), *args)
-        else:
-            result = torch.vmap(unfused, tuple(in_dims))(x, *args)
-        return result
+        x = x[None] if in_dims[0] is None else x.movedim(in_dims[0], 0)
+        if all(dim is None for dim in in_dims[1:]):
+            result: Tensor = getattr(torch.ops.fused_ops, name)(x, *args)
+            return result
+        stacks = [
+            a if d is None else a.movedim(d, 0) for a, d in zip(args, in_dims[1:], strict=True)
+        ]
+        rows = x.shape[1:-1]
+        result = stacked(x.reshape(x.shape[0], math.prod(rows), x.shape[-1]), *stacks)
+        return result.reshape(result.shape[0], *rows, result.shape[-1])
 
     training = f"_{name}_training"
     register_private(training, training_fake)
@@ -143,6 +153,6 @@ def _register(
     register_narrowing(operator)
 
 
-_register("linear_glu", _linear_glu_fake, _unfused_glu, projections=1)
-_register("linear_act_mul", _linear_act_mul_fake, _unfused_act_mul, projections=2)
-_register("gated_mlp", _gated_mlp_fake, _unfused_mlp, projections=2)
+_register("linear_glu", _linear_glu_fake, _stacked_glu, projections=1)
+_register("linear_act_mul", _linear_act_mul_fake, _stacked_act_mul, projections=2)
+_register("gated_mlp", _gated_mlp_fake, _stacked_mlp, projections=2)
