@@ -60,7 +60,7 @@ LINEAR: list[tuple[Workload, Targets]] = [
     (gated_mlp(8192, 640, 2560), {"compile": 1.15}),
     (gated_mlp(16384, 768, 1152), {"compile": 1.15}),
     (gated_mlp(4096, 2048, 16384), {"compile": 1.04}),
-    (gated_mlp(8192, 1280, 3420), {}),
+    (gated_mlp(8192, 1280, 3420), {}),  # Not a multiple of 8, so cuBLAS is slow.
 ]
 
 # The speed-up over eager: as called normally, and under inference_mode.
@@ -107,7 +107,7 @@ def linear_sweep() -> Iterator[Workload]:
     rows = (1, 64, 256, 1024, 4096, 16384, 65536)
     shapes = list(itertools.product(rows, (64, 320, 1024, 2048, 8192), (256, 1280, 4096, 14336)))
     generator = random.Random(0)
-    for _ in range(160):
+    for _ in range(260):
         m, k, d = (int(2 ** generator.uniform(*span)) for span in [(4, 16), (3, 10), (3, 11)])
         shapes.append((m, 8 * k, 8 * d))
     for index, shape in enumerate(shapes):

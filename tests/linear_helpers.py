@@ -1,5 +1,6 @@
 """The linear operators' oracle, and calls that reach each Hopper kernel."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -23,7 +24,7 @@ EAGER_ACTIVATIONS = {
 }
 
 # Rows, features and width, all ragged. On 132 multiprocessors, each block gets several tiles.
-FUSED_SHAPES = {"small": (99, 72, 9000), "usual": (4091, 328, 2040), "deep": (4091, 2056, 2040)}
+FUSED_SHAPES = {"small": (59, 80, 18008), "usual": (4091, 328, 2040), "deep": (4091, 2064, 2032)}
 
 
 def eager(case, *tensors):
@@ -62,7 +63,7 @@ def require_hopper():
 
 
 def squared_errors(case, tensors, grad=None):
-    """Against float64, for the result and each gradient: ours, eager's, its squares, its size."""
+    """Against float64, for the result and each gradient: ours, eager's, its squares, a count."""
     grad = torch.randn_like(case(*tensors)) if grad is None else grad
     plain = partial(eager, case)
     exact = result_and_grads(plain, [tensor.double() for tensor in tensors], grad.double())
@@ -71,7 +72,9 @@ def squared_errors(case, tensors, grad=None):
     for ours, theirs, want in both:
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         squares = [(got - want).square().sum().item() for got in (ours, theirs)]
-        rows.append([*squares, want.square().sum().item(), want.numel()])
+        # One row's weight gradient has many elements, but repeats the errors of few hidden ones.
+        count = min(want.numel(), math.prod(tensors[0].shape[:-1]) * case.width)
+        rows.append([*squares, want.square().sum().item(), count])
     return torch.tensor(rows, dtype=torch.float64)
 
 

@@ -43,7 +43,7 @@ def test_every_gate_value(gpu, dtype, activation):
     """With exact projections, the epilogue must give the elementwise kernel's very bits."""
     gates = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=gpu).view(dtype)
     values = torch.randn_like(gates)
-    x, weight = gates.new_zeros(3, 8), gates.new_zeros(2**16, 8)
+    x, weight = gates.new_zeros(3, 16), gates.new_zeros(2**16, 16)
     arguments = x, weight, weight, gates, values, activation
     assert explain(linear_act_mul, *arguments).forward.fused
     assert_same(linear_act_mul(*arguments), act_mul(gates, values, activation).expand(3, -1))

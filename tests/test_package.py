@@ -72,7 +72,7 @@ def test_function_matches_schema(module, name):
 
 @over_cases()
 def test_path_for_devices_without_kernels(device, case, monkeypatch):
-    tensors = case.permuted_inputs(device, 2, 0, 1)
+    tensors = [tensor.double() for tensor in case.permuted_inputs(device, 2, 0, 1)]
     expected = result_and_grads(case, tensors)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fused_ops was built without CUDA")

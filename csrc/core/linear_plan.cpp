@@ -7,18 +7,19 @@ namespace {
 
 constexpr int64_t kLargestSize = (int64_t{1} << 31) - 1024;  // TMA's coordinates have 32 bits.
 constexpr int64_t kLargestStride = int64_t{1} << 38;
-constexpr int kElementsInPack = 8;
+constexpr int kElementsInPack = 8, kSectorBytes = 32, kLineBytes = 128;
 
 // A separate pass for the gate takes about as long as this many more terms in each sum.
 constexpr double kGateDepth = 256;
 constexpr int64_t kSmallTileDepth = 768, kUsualTileDepth = 2048, kBackwardDepth = 4096;
-constexpr int kFewestBackwardWaves = 4;  // Its long epilogue needs other tiles to hide behind.
+constexpr int kFewestBackwardWaves = 2;  // Its long epilogue needs other tiles to hide behind.
 
 constexpr const char* kSlower = "cuBLAS is as fast at this shape";
 
+using Factors = std::initializer_list<Matrix>;  // The left matrix, then the weights.
+
 // What rules the kernel out, whatever its speed. `width` is the output's.
-const char* find_obstacle(std::initializer_list<Matrix> factors, int64_t width,
-                          int multiprocessors) {
+const char* find_obstacle(Factors factors, int64_t width, int multiprocessors) {
   if (multiprocessors == 0) return "it needs a Hopper GPU, and a build for sm_90";
   if (factors.begin()->buffer.element_size != 2) return "it needs float16 or bfloat16";
   if (width % kElementsInPack || factors.begin()->columns % kElementsInPack) {
@@ -36,11 +37,27 @@ int64_t count_waves(Tile tile, int64_t rows, int64_t width, int multiprocessors)
   return ceil_div(tiles * tile.blocks, multiprocessors);
 }
 
-// Whether the pass that fusion saves outweighs the idle part of edge tiles and of the last wave.
-bool pays(Tile tile, int64_t rows, int64_t depth, int64_t width, int multiprocessors) {
+// Whether every row starts on a multiple of `bytes`.
+bool rows_align_to(Factors factors, int bytes) {
+  return std::ranges::all_of(factors, [&](const Matrix& m) {
+    return (reinterpret_cast<uintptr_t>(m.buffer.data) | m.row_stride * m.buffer.element_size) %
+               bytes ==
+           0;
+  });
+}
+
+// Whether the pass that fusion saves outweighs the idle part of edge tiles and of the last wave,
+// and TMA's loss on rows that straddle cache lines or sectors.
+bool pays(Tile tile, Factors factors, int64_t width, int multiprocessors) {
+  const int64_t rows = factors.begin()->rows, depth = factors.begin()->columns;
   const double capacity = double(count_waves(tile, rows, width, multiprocessors)) *
                           multiprocessors * tile.rows * tile.columns / tile.blocks;
-  return double(rows) * width / capacity * (1 + std::min(kGateDepth / depth, 1.0)) >= 1;
+  const double fill = double(rows) * width / capacity;
+  const double saving = 1 + std::min(kGateDepth / depth, 1.0);
+  const double load_rate = rows_align_to(factors, kLineBytes)     ? 1
+                           : rows_align_to(factors, kSectorBytes) ? 0.93
+                                                                  : 0.72;
+  return fill * saving * load_rate >= 1;
 }
 
 }  // namespace
@@ -54,7 +71,8 @@ bool suits_tma(const Matrix& m) {
 LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const GateAndValue& biases,
                            bool interleaved, int multiprocessors) {
   const int64_t rows = x.rows, depth = x.columns, width = weights.gate.rows;
-  if (auto obstacle = find_obstacle({x, weights.gate, weights.value}, width, multiprocessors)) {
+  const Factors factors{x, weights.gate, weights.value};
+  if (auto obstacle = find_obstacle(factors, width, multiprocessors)) {
     return {obstacle};
   }
   if (interleaved) return {"it needs gate and value in separate halves"};
@@ -62,18 +80,21 @@ LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const G
     return {"it needs dense, 4-byte aligned biases"};
   }
 
-  const bool is_small =
-      rows <= 2 * kSmallTile.rows || count_waves(kSmallTile, rows, width, multiprocessors) == 1;
-  if (is_small && depth <= kSmallTileDepth) return {"", kSmallTile};
+  const bool one_wave = count_waves(kSmallTile, rows, width, multiprocessors) == 1;
+  const bool is_small = rows_align_to(factors, kSectorBytes)
+                            ? (one_wave || rows <= kSmallTile.rows) && depth <= kSmallTileDepth
+                            : one_wave && depth <= kSmallTileDepth / 2;
+  if (is_small) return {"", kSmallTile};
   const Tile tile = depth <= kUsualTileDepth ? kUsualTile : kDeepTile;
-  return {pays(tile, rows, depth, width, multiprocessors) ? "" : kSlower, tile};
+  return {pays(tile, factors, width, multiprocessors) ? "" : kSlower, tile};
 }
 
 LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors) {
   const int64_t rows = grad.rows, depth = grad.columns, width = out_weight.columns;
-  if (auto obstacle = find_obstacle({grad, out_weight}, width, multiprocessors)) return {obstacle};
+  const Factors factors{grad, out_weight};
+  if (auto obstacle = find_obstacle(factors, width, multiprocessors)) return {obstacle};
   const bool faster =
-      depth <= kBackwardDepth && pays(kBackwardTile, rows, depth, width, multiprocessors) &&
+      depth <= kBackwardDepth && pays(kBackwardTile, factors, width, multiprocessors) &&
       count_waves(kBackwardTile, rows, width, multiprocessors) >= kFewestBackwardWaves;
   return {faster ? "" : kSlower, kBackwardTile};
 }

@@ -86,7 +86,11 @@ SumGrid plan_sum(const SumShape& shape, int multiprocessors) {
 
   const int64_t steps = ceil_div(shape.steps, grid.lanes);
   const int64_t filling = std::min(resident_blocks / grid.tiles, shape.steps / kFewestStepsInSplit);
-  const int64_t splits = std::max({int64_t{2}, filling, ceil_div(steps, longest)});
+  // A lone sum's multiprocessors end closer together with three rounds of short blocks.
+  const int64_t short_blocks = shape.inner && shape.items == 1
+                                   ? std::min(3 * resident_blocks, steps / (2 * shape.batch))
+                                   : 0;
+  const int64_t splits = std::max({int64_t{2}, filling, short_blocks, ceil_div(steps, longest)});
   grid.steps_per_split = grid.lanes * ceil_div(steps, std::min(splits, kMostSplits));
   grid.splits = ceil_div(shape.steps, grid.steps_per_split);
   return grid;

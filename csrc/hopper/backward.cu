@@ -2,19 +2,35 @@
 
 namespace fused_ops {
 
+namespace hopper {
+
+using BackwardTiling =
+    Tiling<TilingOptions{.teams = 2, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
+static_assert(fused_strip_count(BackwardTiling::kRows) == BackwardTiling::kTeamWarps);
+
+// Short sums wait for their stores, so they give up a stage for more buffers.
+constexpr int64_t kShortSum = 384;
+
+template <class Problem>
+void run_backward(Gpu gpu, const Matrix& grad, const Matrix& out_weight, const GateGradients& g) {
+  static_assert(kTileOf<Problem> == kBackwardTile, "The rule counts on this shape.");
+  run_gemm(gpu, Problem::of(grad, out_weight, g), grad.rows, out_weight.columns, grad.columns);
+}
+
+}  // namespace hopper
+
 void fused_gate_gradients(Gpu gpu, const Matrix& grad, const Matrix& out_weight,
-                          const GateGradients& gradients) {
+                          const GateGradients& g) {
   using namespace hopper;
-  using TwoTeams =
-      Tiling<TilingOptions{.teams = 2, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
-  visit_half_and_activation(
-      grad.buffer.dtype, gradients.activation, [&]<class T, class Activation>() {
-        using Problem = Backward<T, Activation, TwoTeams>;
-        static_assert(kTileOf<Problem> == kBackwardTile, "The rule counts on this shape.");
-        static_assert(fused_strip_count(TwoTeams::kRows) == TwoTeams::kTeamWarps);
-        run_gemm(gpu, Problem::of(grad, out_weight, gradients), grad.rows, out_weight.columns,
-                 grad.columns);
-      });
+  visit_half_and_activation(grad.buffer.dtype, g.activation, [&]<class T, class Activation>() {
+    if (grad.columns <= kShortSum) {
+      run_backward<Backward<T, Activation, BackwardTiling, /*kBuffers=*/4>>(gpu, grad, out_weight,
+                                                                            g);
+    } else {
+      run_backward<Backward<T, Activation, BackwardTiling, /*kBuffers=*/2>>(gpu, grad, out_weight,
+                                                                            g);
+    }
+  });
 }
 
 }  // namespace fused_ops

@@ -9,7 +9,8 @@
 
 namespace fused_ops::hopper {
 
-template <class T_, class Activation, class Tiling_, int kPairsAhead = 1, int kBuffers = 2>
+// Each warp has kBuffers fragments on their way to memory.
+template <class T_, class Activation, class Tiling_, int kBuffers>
 struct Backward {
   using T = T_;
   using Tiling = Tiling_;
@@ -44,30 +45,24 @@ struct Backward {
 
   class Epilogue {
    public:
-    static constexpr int kBytes = Inbox<T, kPairsAhead>::kBytes + Outbox<T, kBuffers>::kBytes;
+    static constexpr int kBytes = Inbox<T>::kBytes + Outbox<T, kBuffers>::kBytes;
 
-    __device__ Epilogue(const Backward& problem, SharedAddress buffers, Barrier barriers)
-        : problem_(problem),
-          inbox_(buffers, barriers),
-          outbox_(buffers + Inbox<T, kPairsAhead>::kBytes) {}
+    __device__ Epilogue(const Backward& problem, SharedAddress buffers, Barrier barrier)
+        : problem_(problem), inbox_(buffers, barrier), outbox_(buffers + Inbox<T>::kBytes) {}
 
     // The first saved gate and value travel during the multiplies.
-    __device__ __forceinline__ void prepare(Corner corner) {
-#pragma unroll
-      for (int fragment = 0; fragment < kPairsAhead; ++fragment) request(corner, fragment);
-    }
+    __device__ __forceinline__ void prepare(Corner corner) { request(corner, 0); }
 
     __device__ __forceinline__ void finish(Corner corner, typename Tiling::Sums& sums) {
       float2 column_sums[Tiling::kBoxes][2] = {};
-      // Unrolled, the code is so long that fetching it delays each launch by microseconds. A loop
-      // cannot index registers, so the sums move up instead.
+      // Unrolled, this would be 90 KB of code. A loop cannot index registers, so the sums move up.
       FUSED_OPS_NO_UNROLL
       for (int block = 0; block < Tiling::kRowBlocks; ++block) {
 #pragma unroll
         for (int box = 0; box < Tiling::kBoxes; ++box) {
           const int fragment = block * Tiling::kBoxes + box;
           const auto [gate, value] = inbox_.receive();
-          request(corner, fragment + kPairsAhead);
+          request(corner, fragment + 1);
           differentiate(place(corner, fragment), gate, value, sums[0][box], column_sums[box]);
         }
 #pragma unroll
@@ -122,7 +117,7 @@ struct Backward {
     }
 
     const Backward& problem_;
-    Inbox<T, kPairsAhead> inbox_;
+    Inbox<T> inbox_;
     Outbox<T, kBuffers> outbox_;
   };
 };

@@ -9,12 +9,13 @@
 
 namespace fused_ops::hopper {
 
-template <class T_, class Activation, class Tiling_, int kBuffers = 2>
+template <class T_, class Activation, class Tiling_>
 struct Forward {
   using T = T_;
   using Tiling = Tiling_;
   static constexpr int kPairs = Tiling::kBoxes / 2, kTileWidth = kPairs * kBoxColumns;
   static constexpr bool kDepthIsRows = false;
+  static constexpr int kBuffers = 2;  // For each warp's stores. More would cost a stage.
 
   CUtensorMap left, weights[2], product, projections[2];  // The gate's, then the value's.
   const uint32_t* biases[2];                              // Two elements in a word, or null.

@@ -63,7 +63,7 @@ template <class Problem>
 struct SharedLayout {
   using Tiling = typename Problem::Tiling;
   static constexpr int kAlignment = 8 * kBoxRowBytes;  // The swizzle's period.
-  static constexpr int kBarrierBytes = 1024, kBarriersPerWarp = 4, kLimit = 227 * 1024;
+  static constexpr int kBarrierBytes = 1024, kLimit = 227 * 1024;
   static constexpr int kEpilogueBytes = Tiling::kConsumerWarps * Problem::Epilogue::kBytes;
   static constexpr int kOtherBytes = kAlignment + kEpilogueBytes + kBarrierBytes;
   static constexpr int kStages = (kLimit - kOtherBytes) / Tiling::kStageBytes;
@@ -79,7 +79,7 @@ struct SharedLayout {
     return Barrier{stage(kStages) + kEpilogueBytes}[slot];
   }
   __device__ Barrier emptied(int slot) const { return filled(kStages)[slot]; }
-  __device__ Barrier barriers(int warp) const { return emptied(kStages)[warp * kBarriersPerWarp]; }
+  __device__ Barrier barrier(int warp) const { return emptied(kStages)[warp]; }
 };
 
 struct Corner {
@@ -179,7 +179,7 @@ __device__ __forceinline__ void consume(const Problem& problem, const Schedule<P
     }
   };
 
-  typename Problem::Epilogue epilogue(problem, shared.buffers(warp), shared.barriers(warp));
+  typename Problem::Epilogue epilogue(problem, shared.buffers(warp), shared.barrier(warp));
   RingPosition<shared.kStages> at;
   at.skip(team * schedule.steps);
   for (uint32_t tile = schedule.first() + team * schedule.stride(); tile < schedule.order.count;

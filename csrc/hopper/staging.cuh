@@ -88,40 +88,36 @@ class Outbox {
   RingPosition<kBuffers> next_;
 };
 
-// A ring of buffers that TMA fills in the background, with a gate and a value fragment each.
-template <class T, int kPairs>
+// Buffers that TMA fills in the background, with a gate and a value fragment.
+template <class T>
 class Inbox {
  public:
-  static constexpr int kPairBytes = 2 * kFragmentBytes, kBytes = kPairs * kPairBytes;
+  static constexpr int kBytes = 2 * kFragmentBytes;
 
   __device__ Inbox(SharedAddress buffers, Barrier landed) : buffers_(buffers), landed_(landed) {
-    if (lane() < kPairs) landed_[lane()].initialise(1);
+    if (lane() == 0) landed_.initialise(1);
   }
 
-  // At most kPairs requests may be waiting for receive().
-  __device__ __forceinline__ void request(const Box& gate, const Box& value) {
+  // Each request must be followed by receive().
+  __device__ __forceinline__ void request(const Box& gate, const Box& value) const {
     fence_before_tma();
     __syncwarp();
-    if (is_elected()) {
-      const Barrier landed = landed_[requested_.slot];
-      landed.arrive_expecting(kPairBytes);
-      gate.load(buffers_ + requested_.slot * kPairBytes, landed);
-      value.load(buffers_ + requested_.slot * kPairBytes + kFragmentBytes, landed);
-    }
-    requested_.advance();
+    if (!is_elected()) return;
+    landed_.arrive_expecting(kBytes);
+    gate.load(buffers_, landed_);
+    value.load(buffers_ + kFragmentBytes, landed_);
   }
 
   __device__ __forceinline__ cuda::Pair<PackedFragment<T>> receive() {
-    landed_[received_.slot].wait(received_.parity);
-    const SharedAddress pair = buffers_ + received_.slot * kPairBytes;
-    received_.advance();
-    return {read_fragment<T>(pair), read_fragment<T>(pair + kFragmentBytes)};
+    landed_.wait(parity_);
+    parity_ ^= 1;
+    return {read_fragment<T>(buffers_), read_fragment<T>(buffers_ + kFragmentBytes)};
   }
 
  private:
   SharedAddress buffers_;
   Barrier landed_;
-  RingPosition<kPairs> requested_, received_;
+  uint32_t parity_ = 0;
 };
 
 }  // namespace fused_ops::hopper

@@ -6,24 +6,11 @@
 
 namespace fused_ops::cuda {
 
-__device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 // Every kernel must call this before it reads or writes global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-  let_next_kernel_start();
-}
-
-// Safe before that wait: it returns no data, and the L2 cache sees every later write.
-__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* address) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

@@ -1,4 +1,5 @@
 #include "kernels/sum.cuh"
+#include "math/unary.h"
 
 namespace fused_ops {
 

@@ -29,8 +29,7 @@ void launch_sum(Gpu gpu, const Loop& loop, SumAxes& axes, const Functor& functor
   const int64_t sums = element_count(axes.kept), terms = element_count(axes.summed);
   const SumShape shape{sums / kItemWidth, terms / kStepWidth, kInner,
                        kWidth * Operands::kLargestElement, kSumBatch<Operands, kWidth>};
-  const int multiprocessors = device_info(gpu.device).multiprocessors;
-  const SumGrid grid = plan_sum(shape, multiprocessors);
+  const SumGrid grid = plan_sum(shape, device_info(gpu.device).multiprocessors);
 
   const auto run = [&](const SumOutput<Result>& output) {
     const SumWork<Operands, Result, Steps> work{Operands::of(loop),
@@ -39,7 +38,6 @@ void launch_sum(Gpu gpu, const Loop& loop, SumAxes& axes, const Functor& functor
                                                 shape.steps,
                                                 grid.steps_per_split,
                                                 int(terms % kStepWidth),
-                                                multiprocessors * kSumBlocksPerMultiprocessor,
                                                 {axes.summed, kStepWidth},
                                                 {axes.kept, kItemWidth}};
     const dim3 threads =

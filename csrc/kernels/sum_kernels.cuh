@@ -3,7 +3,6 @@
 
 #include "core/sum_plan.h"
 #include "kernels/map.cuh"
-#include "math/unary.h"
 
 namespace fused_ops::cuda {
 
@@ -54,7 +53,6 @@ struct SumWork {
   SumOutput<Result> output;
   int64_t items, steps, steps_per_split;
   int remainder;  // Elements after the last whole pack of an inner sum.
-  int resident_blocks;
   Steps summed;
   Indexer<uint64_t, Operands::kCount + 1> kept;
 };
@@ -123,17 +121,6 @@ __global__ __launch_bounds__(kSumThreads, kSumBlocksPerMultiprocessor) void sum_
   Operands cursor = start + work.summed.locate(begin + lane);
   [[maybe_unused]] const auto stride = work.summed.locate(lanes);
 
-  if constexpr (std::is_same_v<Functor, math::Identity<typename Functor::R>>) {
-    let_next_kernel_start();  // The operator's first kernel has waited for all that came before.
-  } else if constexpr (std::is_same_v<Steps, Line<Operands::kCount>>) {
-    // Keeps the memory busy while the kernel before this one ends.
-    if (uint64_t{blockIdx.y} * gridDim.x + blockIdx.x < work.resident_blocks) {
-      Operands ahead = cursor;
-      for (int b = 0; b < kBatch && lane + b * lanes < count; ++b, ahead = ahead + stride) {
-        for (int k = 0; k < Operands::kInputs; ++k) prefetch_to_l2(ahead.data[k]);
-      }
-    }
-  }
   await_earlier_kernels();
   Sums sums{};
   for (int step = lane; step < count; step += kBatch * lanes) {

@@ -1,6 +1,7 @@
 // The part of the linear operators' backward that is not a plain matrix product.
 #include <algorithm>
 
+#include "kernels/gated.h"
 #include "kernels/linear.h"
 #include "kernels/partials.h"
 #include "ops/matrices.h"
@@ -38,6 +39,14 @@ Tensor with_dense_rows(Tensor grad) {
 LinearPlan plan_for(const Tensor& grad, const Tensor& out_weight) {
   return plan_gate_gradients(matrix_of(grad), matrix_of(out_weight),
                              hopper_multiprocessors(grad.device()));
+}
+
+template <class Backend>
+void separate_gate_gradients(Backend backend, const Matrix& product_grad, const GateGradients& g) {
+  if (g.product || g.strip_sums.gate) return gate_gradients(backend, product_grad, g);
+  const auto& [gate, value] = g.projections;
+  gated_backward(backend, loop_over({gate, value, product_grad, g.grads.gate, g.grads.value}),
+                 {g.activation});
 }
 
 Tensor transposed(const Tensor& matrix) {
@@ -90,7 +99,7 @@ ThreeTensors gated_linear_backward(Tensor grad, OptionalTensor out_weight, Tenso
     if constexpr (std::is_same_v<decltype(backend), Gpu>) {
       if (fused) fused_gate_gradients(backend, matrix_of(grad), matrix_of(*out_weight), gradients);
     }
-    if (!fused) gate_gradients(backend, matrix_of(grad), gradients);
+    if (!fused) separate_gate_gradients(backend, matrix_of(grad), gradients);
     if (!strips) return;
     add_partials(backend, make_loop(strips->sizes(), {strips->view(), sums.view()}, /*leader=*/0),
                  1);

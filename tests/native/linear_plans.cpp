@@ -43,11 +43,21 @@ void check_shapes() {
   EXPECT(says(forward(16, 4096, 14336), "as fast"));   // Mostly padding.
   EXPECT(says(forward(1024, 4096, 1280), "as fast"));  // A wave that is far from full.
   EXPECT(says(forward(65536, 64, 8), "as fast"));
+  EXPECT(runs(forward(3728, 2048, 9552), kUsualTile));
+  EXPECT(says(forward(3728, 2024, 9552), "as fast"));  // Rows straddle sectors.
+  EXPECT(says(forward(22, 136, 14816), "as fast"));
 
   EXPECT(runs(backward(32768, 320, 1280), kBackwardTile));
   EXPECT(runs(backward(4096, 2048, 16384), kBackwardTile));
   EXPECT(says(backward(512, 1024, 4096), "as fast"));
   EXPECT(says(backward(16384, 8192, 16384), "as fast"));
+}
+
+// tests/linear_helpers.py counts on these to reach each kernel.
+void check_tested_shapes() {
+  EXPECT(runs(forward(59, 80, 18008), kSmallTile) && !backward(59, 80, 18008).is_fused());
+  EXPECT(runs(forward(4091, 328, 2040), kUsualTile) && backward(4091, 328, 2040).is_fused());
+  EXPECT(runs(forward(4091, 2064, 2032), kDeepTile) && backward(4091, 2064, 2032).is_fused());
 }
 
 void check_obstacles() {
@@ -87,6 +97,7 @@ void check_every_tile_comes_once(std::mt19937& generator) {
 
 int main() {
   check_shapes();
+  check_tested_shapes();
   check_obstacles();
   std::mt19937 generator;
   for (int i = 0; i < 2000; ++i) check_every_tile_comes_once(generator);
