@@ -63,7 +63,7 @@ void check_tested_shapes() {
 void check_obstacles() {
   const Matrix x = dense(8192, 640), weight = dense(2560, 640), bias = dense(1, 5122);
   EXPECT(forward(x, weight, bias.slice_columns(2, 2560)).is_fused());
-  EXPECT(forward(dense(8192, 1280).slice_columns(8, 640), weight).is_fused());
+  EXPECT(forward(dense(8192, 1280).slice_columns(16, 640), weight).is_fused());
   EXPECT(says(forward(x, weight, {}, false, 0), "Hopper"));
   EXPECT(says(forward(dense(8192, 640, 4), weight), "bfloat16"));
   EXPECT(says(forward(x, weight, {}, true), "halves"));
