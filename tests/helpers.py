@@ -37,6 +37,19 @@ def captured(function):
         return graph, function()
 
 
+class CalledOperators(torch.overrides.TorchFunctionMode):
+    """Collects the names of our operators that Python code calls directly."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if str(function).startswith("fused_ops."):
+            self.names.add(str(function).split(".")[1])
+        return function(*args, **(kwargs or {}))
+
+
 def significant_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 

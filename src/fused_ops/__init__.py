@@ -6,11 +6,13 @@ from fused_ops._library import build_info
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
 from fused_ops.masked import broadcast_mask
+from fused_ops.patching import PatchReport, patch, unpatch
 from fused_ops.reductions import gelu_sum
 from fused_ops.welsch import welsch_loss
 
 __version__ = "0.1.0"
 __all__ = [
+    "PatchReport",
     "act_mul",
     "broadcast_mask",
     "build_info",
@@ -22,7 +24,9 @@ __all__ = [
     "linear_act_mul",
     "linear_glu",
     "nn",
+    "patch",
     "reference",
     "swiglu",
+    "unpatch",
     "welsch_loss",
 ]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_ops._checks import Checks
-from fused_ops._plain_linear import is_plain_linear
+from fused_ops._plain_linear import suit_fusion
 from fused_ops.gated import act_mul, glu
 from fused_ops.linear import gated_mlp, linear_glu
 from fused_ops.masked import broadcast_mask
@@ -54,7 +54,7 @@ class _PackedGLU(_GatedLayers):
         self.proj = nn.Linear(dim_in, 2 * dim_out, bias)
 
     def _can_fuse(self) -> bool:
-        return is_plain_linear(self.proj)
+        return suit_fusion(self.proj)
 
     def _fused(self, x: Tensor) -> Tensor:
         return linear_glu(x, self.proj.weight, self.proj.bias, self.activation)
@@ -87,7 +87,7 @@ class GatedMLP(_GatedLayers):
         self.down_proj = nn.Linear(hidden_dim, dim, bias)
 
     def _can_fuse(self) -> bool:
-        return all(map(is_plain_linear, (self.gate_proj, self.up_proj, self.down_proj)))
+        return suit_fusion(self.gate_proj, self.up_proj, self.down_proj)
 
     def _fused(self, x: Tensor) -> Tensor:
         return gated_mlp(

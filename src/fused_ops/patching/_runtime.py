@@ -1,0 +1,63 @@
+"""The checks that a patched block makes at each call. torch.compile traces them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_ops._checks import FLOAT_DTYPES
+from fused_ops._plain_linear import is_plain_tensor, is_undisturbed, suit_fusion
+
+
+def is_same(value: Any, traced: Any) -> bool:
+    return type(value) is type(traced) and value == traced
+
+
+def is_unchanged(module: nn.Module, traced: type) -> bool:
+    return type(module) is traced and is_undisturbed(module)
+
+
+def is_floating(tensor: Any) -> bool:
+    return (
+        is_plain_tensor(tensor)
+        and tensor.dtype in FLOAT_DTYPES
+        and tensor.layout == torch.strided
+        and not tensor.is_nested
+    )
+
+
+def can_gate(gate: Any, value: Any) -> bool:
+    return (
+        is_floating(gate)
+        and is_floating(value)
+        and (gate.dtype, gate.device) == (value.dtype, value.device)
+        and gate.shape == value.shape
+    )
+
+
+def can_halve(packed: Any, dim: int, half: int | None) -> bool:
+    if not is_floating(packed) or not -packed.dim() <= dim < packed.dim():
+        return False
+    return bool(packed.shape[dim] % 2 == 0 if half is None else packed.shape[dim] == 2 * half)
+
+
+def can_project_packed(x: Tensor, layer: nn.Linear, half: int | None) -> bool:
+    return is_floating(x) and suit_fusion(layer) and can_halve(layer.weight, 0, half)
+
+
+def can_project(x: Tensor, gate: nn.Linear, value: nn.Linear, *others: nn.Linear) -> bool:
+    return (
+        is_floating(x)
+        and suit_fusion(gate, value, *others)
+        and gate.weight.shape == value.weight.shape
+    )
+
+
+def can_run_mlp(x: Tensor, layers: tuple[nn.Linear, ...], between: tuple[nn.Module, ...]) -> bool:
+    return all(_passes_through(module) for module in between) and can_project(x, *layers)
+
+
+def _passes_through(module: nn.Module) -> bool:
+    if is_unchanged(module, nn.Dropout):
+        return not module.training or module.p == 0
+    return is_unchanged(module, nn.Identity)

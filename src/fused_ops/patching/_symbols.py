@@ -1,0 +1,113 @@
+"""What a method sees while it is traced: symbols for its tensors, stand-ins for all else."""
+
+import dis
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor
+
+from fused_ops.patching._program import Kind, Path, Step, UnsupportedError
+
+if TYPE_CHECKING:
+    from fused_ops.patching._trace import Tracer
+
+# Other attributes may be None, which a symbol could not show to `is None`.
+_ATTRIBUTES = {"shape", "ndim", "dtype", "device", "is_cuda", "requires_grad", "T", "mT"}
+
+
+def unpacked(values: Sequence[Any], count: int) -> Sequence[Any]:
+    if len(values) != count:
+        raise ValueError(f"expected {count} values to unpack, but got {len(values)}")
+    return values
+
+
+class _Opaque:
+    """Refuses whatever would otherwise succeed without the tracer seeing it."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise UnsupportedError("it changes or inspects an object in a way that cannot be followed")
+
+    __setattr__ = __delattr__ = __eq__ = __ne__ = __hash__ = __contains__ = _refuse
+    __repr__ = __str__ = __format__ = _refuse
+
+
+class Symbol(_Opaque):
+    """A value that is known only at run time."""
+
+    _tracer: "Tracer"
+    _step: Step
+
+    def __init__(self, tracer: "Tracer", step: Step) -> None:
+        vars(self).update(_tracer=tracer, _step=step)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ATTRIBUTES or (name == "type" and self._step.target == "device"):
+            return self._tracer.record(Kind.ATTRIBUTE, name, self)
+        if not callable(getattr(Tensor, name, None)):
+            raise UnsupportedError(f"it reads .{name} of a tensor")
+        return lambda *args, **kwargs: self._tracer.record(Kind.METHOD, name, self, *args, **kwargs)
+
+    def __bool__(self) -> bool:
+        return self._tracer.decide(self._step)
+
+    def __iter__(self) -> Iterator["Symbol"]:
+        """Only `a, b = value` says how many items there are."""
+        frame = sys._getframe(1)
+        current = [i for i in dis.get_instructions(frame.f_code) if i.offset <= frame.f_lasti][-1]
+        if current.opname != "UNPACK_SEQUENCE" or self._step.kind == Kind.CHILD:
+            raise UnsupportedError("it loops over a tensor, or unpacks a child's result")
+        items = self._tracer.record(Kind.FUNCTION, unpacked, self, current.argval)
+        pick = operator.getitem
+        return iter(
+            [self._tracer.record(Kind.FUNCTION, pick, items, i) for i in range(current.argval)]
+        )
+
+
+def _recorder(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Symbol]:
+    def method(self: Symbol, *others: Any) -> Symbol:
+        operands = (*others, self) if reflected else (self, *others)
+        return self._tracer.record(Kind.FUNCTION, function, *operands)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
+    setattr(Symbol, f"__{_name}__", _recorder(getattr(operator, f"__{_name}__")))
+    setattr(Symbol, f"__i{_name}__", _recorder(getattr(operator, f"__i{_name}__")))
+    setattr(Symbol, f"__r{_name}__", _recorder(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "getitem", "setitem"):
+    setattr(Symbol, f"__{_name}__", _recorder(getattr(operator, _name)))
+
+
+class StandIn(_Opaque):
+    """An object that exists already. Whatever is read from it becomes a guard."""
+
+    _tracer: "Tracer"
+    _path: Path
+
+    def __init__(self, tracer: "Tracer", path: Path) -> None:
+        vars(self).update(_tracer=tracer, _path=path)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._tracer.member(self._path, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) not in (int, str):
+            raise UnsupportedError("it picks a child or an option by its data")
+        if type(key) is int:
+            len(self)  # Guards the index.
+        return self._tracer.follow(Path(f"{self._path.source}[{key!r}]", self._path.found[key]))
+
+    def __len__(self) -> int:
+        return int(self._tracer.ask(len, self._path))
+
+    def __bool__(self) -> bool:
+        return bool(self._tracer.ask(bool, self._path))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._tracer.call(self._path, args, kwargs)
