@@ -90,7 +90,8 @@ def test_import_has_no_side_effects():
 import sys, torch
 before = set(sys.modules)
 import fused_ops
-heavy = {"sympy", "triton", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension"}
+heavy = {"torch.distributed.tensor"}
+heavy |= {"sympy", "triton", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension"}
 print(sorted(heavy & set(sys.modules) - before), torch.cuda.is_initialized())
 print(sys.float_info.min / 2 > 0, flush=True)
 import os

@@ -17,7 +17,9 @@ import fused_ops
 WIDTH, HIDDEN, EXPERTS = 32, 48, 4
 # Found by text, so that the count does not depend on the code under test.
 ACTIVATED = r"(self\.\w*act\w*|(F|functional|torch)\.(silu|gelu|sigmoid))\(.*\)"
-GATED = re.compile(rf"{ACTIVATED} \* [\w(]|[\w)] \* {ACTIVATED}")
+GATED = re.compile(
+    rf"{ACTIVATED} \* [\w(]|[\w)] \* {ACTIVATED}|self\.(wi_0|gate_up_proj)|gate\w* \* "
+)
 BLOCK_NAME = re.compile(r"MLP|Mlp|FFN|FeedForward|GLU|Glu|Expert|ActDense|Merger")
 
 
@@ -62,6 +64,8 @@ def arguments_for(cls, config):
     for parameter in list(inspect.signature(cls.__init__).parameters.values())[1:]:
         if "config" in parameter.name:
             yield parameter.name, config
+        elif parameter.name == "intermediate_size":
+            yield parameter.name, HIDDEN
         elif parameter.default is parameter.empty and parameter.name not in ("args", "kwargs"):
             other = "silu" if "act" in parameter.name else 0
             yield parameter.name, small_size(parameter.name) or other
@@ -69,12 +73,12 @@ def arguments_for(cls, config):
 
 def result_and_grads(block):
     torch.manual_seed(0)
-    x = torch.randn(2, 5, WIDTH, dtype=torch.float64).mul(4).requires_grad_()
+    x = torch.randn(2, 6, WIDTH, dtype=torch.float64).mul(4).requires_grad_()
     if (
         len([p for p in inspect.signature(block.forward).parameters if "top_k" in p or "rout" in p])
         == 2
     ):
-        choices = torch.rand(10, EXPERTS).topk(2)
+        choices = torch.rand(12, EXPERTS).topk(2)
         result = block(x.flatten(0, 1), choices.indices, choices.values.double())
     else:
         result = block(x)
@@ -129,11 +133,12 @@ def sweep():
             assert called.names, name
             operators[report.operators[""]] += 1
         else:
-            skipped[report.skipped[""]].append(name)
+            skipped[report.skipped.get("", "it does not look gated")].append(name)
     return operators, dict(skipped), unbuilt
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
     operators, skipped, unbuilt = sweep()
     print(
         f"transformers {transformers.__version__}: patched {operators.total()}, {dict(operators)}"

@@ -1,6 +1,7 @@
 """Fused PyTorch operators. Importing this package registers them under `torch.ops.fused_ops`."""
 
 from fused_ops import nn, reference
+from fused_ops._after_import import import_after as _import_after
 from fused_ops._explain import explain
 from fused_ops._library import build_info
 from fused_ops.gated import act_mul, geglu, glu, swiglu
@@ -9,6 +10,8 @@ from fused_ops.masked import broadcast_mask
 from fused_ops.patching import PatchReport, patch, unpatch
 from fused_ops.reductions import gelu_sum
 from fused_ops.welsch import welsch_loss
+
+_import_after("torch.distributed.tensor", "fused_ops._sharding")
 
 __version__ = "0.1.0"
 __all__ = [

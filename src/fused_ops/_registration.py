@@ -37,6 +37,8 @@ class Operator:
 
 
 OPERATORS: dict[str, Operator] = {}
+SUBCLASS_RULES: dict[str, dict[type, Callable[..., Tensor]]] = {}
+"""For each operator, what autograd records in its place when a tensor has one of these types."""
 
 
 def register(operator: Operator) -> None:
@@ -56,10 +58,18 @@ def register(operator: Operator) -> None:
     torch.library.register_vmap(op, batched, lib=LIBRARY)
     LIBRARY.impl(op, with_defaults(_without_kernel), "CompositeExplicitAutograd")
     function = _make_function(operator, op)
+    rules = SUBCLASS_RULES.setdefault(operator.name, {})
+
+    def record(_: Operator, *args: Any) -> Any:
+        for arg in args if rules else ():
+            if type(arg) in rules:
+                return rules[type(arg)](*args)
+        return function.apply(*args)
+
     kernel = _autograd_kernel(
         private.fast_call(op),
         traceable=with_defaults(_checked_reference),
-        recorded=with_defaults(lambda _, *args: function.apply(*args)),
+        recorded=with_defaults(record),
     )
     LIBRARY.impl(op, kernel, "Autograd")
 
@@ -74,7 +84,9 @@ def has_kernels(tensor: Tensor) -> bool:
 
 
 def _autograd_kernel(
-    call: Callable[..., Any], traceable: Callable[..., Any], recorded: Callable[..., Any]
+    call: Callable[..., Any],
+    traceable: Callable[..., Any],
+    recorded: Callable[..., Any],
 ) -> Callable[..., Any]:
     """`torch.library.register_autograd` is slower, and makes `jvp` return zeros."""
     # Every call outside inference mode comes through here, so names are looked up once.

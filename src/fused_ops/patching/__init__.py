@@ -102,7 +102,9 @@ def _check_experts(module: nn.Module) -> None:
 
 
 def _looks_gated(module: nn.Module, method: types.FunctionType) -> bool:
-    """Only keeps the report short: it multiplies, and has or names something like an activation."""
+    """Only keeps the report short: it has weights, a product and something like an activation."""
+    if gate_method(module) != "forward":
+        return getattr(module, "has_gate", True)
     code = getattr(inspect.unwrap(method), "__code__", method.__code__)
     multiplies = "mul" in code.co_names or any(
         i.opname.endswith("_MULTIPLY") or (i.opname == "BINARY_OP" and i.argrepr in ("*", "*="))
@@ -111,4 +113,5 @@ def _looks_gated(module: nn.Module, method: types.FunctionType) -> bool:
     has_activation = not _GATE_WORDS.isdisjoint(code.co_names) or any(
         "activation" in type(child).__module__ for child in module.children()
     )
-    return multiplies and has_activation
+    has_weights = any(parameter.dim() > 1 for parameter in module.parameters())
+    return multiplies and has_activation and has_weights

@@ -71,13 +71,11 @@ def _write_method(module: nn.Module, method: str, writer: Writer) -> tuple[str, 
         if not any(".training," in guard for guard in trace.guards):
             break
     if not operators:
-        raise UnsupportedError(
-            "it does not multiply a projection by an activation that fused_ops has"
-        )
+        raise UnsupportedError("it has no gate that fused_ops can compute")
     return "\n    ".join([f"def {method}({signature}):", *lines, f"return {fallback}\n"]), operators
 
 
-def _make_class(patch: Patch, source: str, constants: dict[str, Any]) -> type:
+def _make_class(patch: Patch, source: str, constants: dict[str, Any]) -> Any:
     original = getattr(patch.base, patch.method)
     filename = f"<fused_ops.patch of {patch.base.__qualname__} {hash(source):x}>"
     linecache.cache[filename] = (
@@ -93,7 +91,7 @@ def _make_class(patch: Patch, source: str, constants: dict[str, Any]) -> type:
     exec(compile(source, filename, "exec"), namespace)
 
     def reduce(module: nn.Module, protocol: int) -> Any:
-        parts = patch.base.__reduce_ex__(module, protocol)  # type: ignore[call-arg]
+        parts = super(patched, module).__reduce_ex__(protocol)
         return (restore, (patch.base,), *parts[2:]) if type(module) is patched else parts
 
     members = {
@@ -103,7 +101,7 @@ def _make_class(patch: Patch, source: str, constants: dict[str, Any]) -> type:
         "__module__": patch.base.__module__,
     }
     # Device maps and wrapping policies know a block by its class's name.
-    patched = type(patch.base.__name__, (patch.base,), members)
+    patched: Any = type(patch.base.__name__, (patch.base,), members)
     return patched
 
 

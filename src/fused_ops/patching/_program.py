@@ -9,6 +9,11 @@ from typing import Any
 
 from torch import nn
 
+_QUERIES = {
+    *("size", "dim", "numel", "len", "isinstance", "getitem", "unpacked"),
+    *("mod", "eq", "ne", "lt", "le", "gt", "ge"),
+}
+
 
 class UnsupportedError(Exception):
     """Its message says why a block is left alone."""
@@ -52,6 +57,11 @@ class Step:
         if self.kind == Kind.FUNCTION:
             return getattr(self.target, "__name__", "")
         return str(self.target) if self.kind == Kind.METHOD else ""
+
+    @property
+    def only_looks(self) -> bool:
+        """Whether it surely has no effect, and is cheap to repeat."""
+        return self.kind in (Kind.READ, Kind.ATTRIBUTE) or self.operation in _QUERIES
 
     @property
     def child(self) -> nn.Module:

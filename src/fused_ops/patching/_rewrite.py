@@ -5,7 +5,9 @@ nest, so that a block falls back from gated_mlp to linear_act_mul, to act_mul, t
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +19,18 @@ from fused_ops.patching._formula import Formula, Recogniser
 from fused_ops.patching._program import Kind, Path, Step, Writer, walk
 from fused_ops.patching._trace import Trace
 
-_ops = torch.ops.fused_ops
 _EVEN, _ODD = ((..., slice(start, None, 2)) for start in (None, 1))
+
+
+@dataclass
+class Fusion:
+    """A call of an operator, which stands for these steps whenever the test passes."""
+
+    operator: str
+    arguments: tuple[Any, ...]
+    steps: Sequence[Step]
+    test: Callable[..., bool]
+    test_arguments: tuple[Any, ...]
 
 
 @dataclass
@@ -72,8 +84,8 @@ def _input_of(step: Step, *kinds: type) -> Step | None:
     )
 
 
-def _weight(layer: Step, name: str = "weight") -> Path:
-    return Path(f"{layer.target.source}.{name}", None)
+def _parameters(layer: Step) -> list[Path]:
+    return [Path(f"{layer.target.source}.{name}", None) for name in ("weight", "bias")]
 
 
 def _may_write(step: Step) -> bool:
@@ -116,20 +128,25 @@ class Rewriter:
 
         return visit(self.trace.body)
 
-    def _replace(
-        self, block: list[Step], steps: Sequence[Step], test: tuple[Any, ...], call: tuple[Any, ...]
-    ) -> bool:
-        """Turns the last of the steps into a choice, if the others can move there unnoticed."""
+    def _replace(self, block: list[Step], fusion: Fusion) -> bool:
+        """Turns the last of its steps into a choice, if the others can move there unnoticed."""
+        steps = fusion.steps
         if not all(step in block for step in steps):
             return False
         *moved, last = sorted(steps, key=block.index)
-        passed = block[block.index([*moved, last][0]) : block.index(last)]
-        if any(user not in steps for step in moved for user in self._users(step)) or any(
-            _may_write(each) for step in passed if step not in steps for each in walk([step])
-        ):
+        span = block[block.index([*moved, last][0]) : block.index(last)]
+        passed = list(walk([step for step in span if step not in steps]))
+        # Children with weights may draw random numbers or run hooks, so they keep their order.
+        moves_layers = any(
+            s.kind == Kind.CHILD and not self.recogniser.is_pointwise(s) for s in moved
+        )
+        if any(not step.only_looks if moves_layers else _may_write(step) for step in passed):
             return False
-        check = Step(self.writer.new_name(), Kind.FUNCTION, test[0], test[1:])
-        fused = Step(last.name, Kind.FUNCTION, call[0], call[1:])
+        if any(user not in steps for step in moved for user in self._users(step)):
+            return False
+        operator = getattr(torch.ops.fused_ops, fusion.operator).default
+        check = Step(self.writer.new_name(), Kind.FUNCTION, fusion.test, fusion.test_arguments)
+        fused = Step(last.name, Kind.FUNCTION, operator, fusion.arguments)
         last.blocks = [fused], [*moved, dataclasses.replace(last)]
         last.kind, last.target, last.args, last.kwargs = Kind.CHOICE, None, (check,), {}
         block[:] = [step for step in block if step not in moved]
@@ -148,88 +165,86 @@ class Rewriter:
         return bool(halving) or all(map(_is_projected, sources))
 
     def _fuse(self, block: list[Step], product: Step, formula: Formula) -> bool:
-        gate, value, (activation, limit, offset) = formula.gate, formula.value, formula.options
+        gate, value = formula.gate, formula.value
         halving, guards = _find_halving(gate, value), self.recogniser.guards(formula)
-
-        def replace(steps: Sequence[Step], test: tuple[Any, ...], name: str, *args: Any) -> bool:
-            done = self._replace(block, steps, test, (getattr(_ops, name).default, *args))
-            if done:
-                self.operators[-1] = name
-            return done
-
         if not self._is_gated_block(formula, halving):
             return False
-        self.operators.append("")
-        if not replace(
-            formula.steps, (runtime.can_gate, gate, value), "act_mul", gate, value, *formula.options
-        ):
-            self.operators.pop()
-            return False
-        self.trace.guards += guards
-
-        is_plain = limit is None and offset == 0
-        if halving:
-            packed, dim, part = halving.packed, halving.dim, halving.gate
-            test = (runtime.can_halve, packed, dim, halving.half)
-            if replace(
-                [*halving.steps, product], test, "glu", packed, activation, dim, part, limit, offset
-            ):
-                if is_plain and dim == -1 and (x := _input_of(packed, nn.Linear)):
-                    replace(
-                        [packed, product],
-                        (runtime.can_project_packed, x, packed.target, halving.half),
-                        "linear_glu",
-                        x,
-                        _weight(packed),
-                        _weight(packed, "bias"),
-                        activation,
-                        part,
-                    )
-        elif is_plain and (x := _input_of(gate, nn.Linear)) and x is _input_of(value, nn.Linear):
-            self._fuse_separate(x, gate, value, product, activation, replace)
-        return True
-
-    def _fuse_separate(
-        self,
-        x: Step,
-        gate: Step,
-        value: Step,
-        product: Step,
-        activation: str,
-        replace: Callable[..., bool],
-    ) -> None:
-        weights, biases = (
-            [_weight(layer, name) for layer in (gate, value)] for name in ("weight", "bias")
+        first = Fusion(
+            "act_mul",
+            (gate, value, *formula.options),
+            formula.steps,
+            runtime.can_gate,
+            (gate, value),
         )
-        test = (runtime.can_project, x, gate.target, value.target)
-        if not replace(
-            [gate, value, product], test, "linear_act_mul", x, *weights, *biases, activation
-        ):
+        larger = (
+            _packed_fusions(product, formula, halving)
+            if halving
+            else self._separate_fusions(product, formula)
+        )
+        done = list(itertools.takewhile(functools.partial(self._replace, block), [first, *larger]))
+        if done:
+            self.trace.guards += guards
+            self.operators.append(done[-1].operator)
+        return bool(done)
+
+    def _separate_fusions(self, product: Step, formula: Formula) -> Iterator[Fusion]:
+        gate, value, (activation, *clamp) = formula.gate, formula.value, formula.options
+        x = _input_of(gate, nn.Linear)
+        if clamp != [None, 0] or not x or x is not _input_of(value, nn.Linear):
             return
+        weights, biases = zip(*map(_parameters, (gate, value)), strict=True)
+        layers = (gate.target, value.target)
+        yield Fusion(
+            "linear_act_mul",
+            (x, *weights, *biases, activation),
+            [gate, value, product],
+            runtime.can_project,
+            (x, *layers),
+        )
+
         chain = [product]
         while len(users := self._users(chain[-1])) == 1:
-            chain += users
-            if _input_of(out := users[0], nn.Linear):
-                layers = (gate.target, value.target, out.target)
-                test = (runtime.can_run_mlp, x, layers, tuple(step.target for step in chain[1:-1]))
-                replace(
-                    chain,
-                    test,
+            chain.append(last := users[0])
+            if _input_of(last, nn.Linear):
+                weight, bias = _parameters(last)
+                between = tuple(step.target for step in chain[1:-1])
+                arguments = (x, *weights, weight, activation, *biases, bias)
+                yield Fusion(
                     "gated_mlp",
-                    x,
-                    *weights,
-                    _weight(out),
-                    activation,
-                    *biases,
-                    _weight(out, "bias"),
+                    arguments,
+                    chain,
+                    runtime.can_run_mlp,
+                    (x, (*layers, last.target), between),
                 )
                 return
-            if not _input_of(out, nn.Dropout, nn.Identity):
+            if not _input_of(last, nn.Dropout, nn.Identity):
                 return
+
+
+def _packed_fusions(product: Step, formula: Formula, halving: Halving) -> Iterator[Fusion]:
+    (activation, *clamp), packed, dim = formula.options, halving.packed, halving.dim
+    yield Fusion(
+        "glu",
+        (packed, activation, dim, halving.gate, *clamp),
+        [*halving.steps, product],
+        runtime.can_halve,
+        (packed, dim, halving.half),
+    )
+    if clamp == [None, 0] and dim == -1 and (x := _input_of(packed, nn.Linear)):
+        arguments = (x, *_parameters(packed), activation, halving.gate)
+        yield Fusion(
+            "linear_glu",
+            arguments,
+            [packed, product],
+            runtime.can_project_packed,
+            (x, packed.target, halving.half),
+        )
 
 
 def _is_projected(step: Step) -> bool:
-    """Whether it comes from a child or a weight, with more than one feature."""
+    """Whether it comes from a child, a weight or a packed tensor, with more than one feature."""
     if step.kind == Kind.CHILD:
         return getattr(step.child, "out_features", None) != 1
-    return step.operation in ("linear", "matmul", "bmm") or any(map(_is_projected, step.operands()))
+    return step.operation in ("linear", "matmul", "bmm", "chunk", "split") or any(
+        map(_is_projected, step.operands())
+    )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fused_ops._checks import FLOAT_DTYPES
 from fused_ops._plain_linear import is_plain_tensor, is_undisturbed, suit_fusion
+from fused_ops._registration import has_kernels
 
 
 def is_same(value: Any, traced: Any) -> bool:
@@ -23,6 +24,7 @@ def is_floating(tensor: Any) -> bool:
         and tensor.dtype in FLOAT_DTYPES
         and tensor.layout == torch.strided
         and not tensor.is_nested
+        and has_kernels(tensor)
     )
 
 
@@ -58,6 +60,6 @@ def can_run_mlp(x: Tensor, layers: tuple[nn.Linear, ...], between: tuple[nn.Modu
 
 
 def _passes_through(module: nn.Module) -> bool:
-    if is_unchanged(module, nn.Dropout):
-        return not module.training or module.p == 0
+    if isinstance(module, nn.Dropout):
+        return is_unchanged(module, nn.Dropout) and (not module.training or module.p == 0)
     return is_unchanged(module, nn.Identity)

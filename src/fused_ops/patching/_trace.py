@@ -119,7 +119,7 @@ class Tracer:
             last = Step("", Kind.BRANCH, args=undecided.args, blocks=sides)
         except Exception as error:
             # A rare side, such as an error message, can start again if nothing has happened yet.
-            if decisions and all(map(_only_looks, earlier)):
+            if decisions and all(step.only_looks for step in earlier):
                 return [Step("", Kind.ORIGINAL)]
             if isinstance(error, UnsupportedError):
                 raise
@@ -260,9 +260,3 @@ class Tracer:
             k: self.follow_constant(v) for k, v in (function.__kwdefaults__ or {}).items()
         }
         return copy
-
-
-def _only_looks(step: Step) -> bool:
-    queries = ("size", "dim", "numel", "len", "isinstance", "getitem", "unpacked", "mod")
-    comparisons = ("eq", "ne", "lt", "le", "gt", "ge")
-    return step.kind in (Kind.READ, Kind.ATTRIBUTE) or step.operation in (*queries, *comparisons)

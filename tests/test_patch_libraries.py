@@ -1,0 +1,237 @@
+"""patch() on the real libraries' classes, with small random weights."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from blocks import operators_in_same_call, run
+from helpers import CalledOperators, assert_same
+from torch.testing import assert_close
+
+from fused_ops import patch, unpatch
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+BLOCKS = {
+    "diffusers GEGLU": ("diffusers.models.activations", lambda m: m.GEGLU(8, 16), "linear_glu"),
+    "diffusers SwiGLU": ("diffusers.models.activations", lambda m: m.SwiGLU(8, 16), "linear_glu"),
+    "timm GluMlp": ("timm.layers", lambda m: m.GluMlp(8, 32, drop=0.1), "linear_glu"),
+    "timm SwiGLUPacked": ("timm.layers", lambda m: m.SwiGLUPacked(8, 32), "linear_glu"),
+    "timm convolutional": ("timm.layers", lambda m: m.GluMlp(8, 32, use_conv=True), "glu"),
+    "timm SwiGLU": ("timm.layers", lambda m: m.SwiGLU(8, 16), "gated_mlp"),
+    "timm norm": (
+        "timm.layers",
+        lambda m: m.SwiGLU(8, 16, norm_layer=torch.nn.LayerNorm),
+        "linear_act_mul",
+    ),
+    "x-transformers": (
+        "x_transformers.x_transformers",
+        lambda m: m.GLU(8, 16, torch.nn.GELU(), mult_bias=True),
+        "linear_glu",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block(device, name):
+    home, make, operator = BLOCKS[name]
+    original = make(pytest.importorskip(home)).to(device, torch.float64)
+    patched, x = (
+        copy.deepcopy(original),
+        torch.randn(2, 8, 3, 8, dtype=torch.float64, device=device),
+    )
+    assert patch(patched).patched == [""]
+    for form in (patched, pickle.loads(pickle.dumps(patched))):
+        assert operators_in_same_call(form, original, x) == {operator}
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend="aot_eager")
+    assert_close(run(patched.eval(), x), run(original.eval(), x))
+
+
+DECODER = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "initializer_range": 0.2,
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": ("CausalLM", {}, "gated_mlp"),
+    "gemma": ("CausalLM", {}, "gated_mlp"),
+    "gemma3_text": ("CausalLM", {}, "gated_mlp"),
+    "phi3": ("CausalLM", {}, "linear_glu"),
+    "modernbert": ("MaskedLM", {"mlp_dropout": 0.1}, "linear_glu"),
+    "mixtral": ("CausalLM", EXPERTS, "glu"),
+    "gpt_oss": ("CausalLM", EXPERTS, "glu"),
+    "t5": (
+        "Seq2SeqLM",
+        {
+            "d_ff": 48,
+            "d_kv": 16,
+            "num_layers": 1,
+            "feed_forward_proj": "gated-gelu",
+            "decoder_start_token_id": 0,
+        },
+        "linear_act_mul",
+    ),
+}
+
+
+def build(kind="llama", **options):
+    task, own, _ = MODELS[kind]
+    sizes = {"vocab_size": 64, "d_model": 32, "num_heads": 2} if kind == "t5" else DECODER
+    config = transformers.AutoConfig.for_model(kind, **sizes, **own)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config, **options)
+
+
+def step(model):
+    """The logits and the gradients, under one seed."""
+    torch.manual_seed(1)
+    tokens = torch.randint(1, 64, (2, 8)).to(model.device)
+    model.zero_grad()
+    output = model(input_ids=tokens, labels=tokens)
+    output.loss.backward()
+    return [output.logits, *(p.grad for p in model.parameters() if p.grad is not None)]
+
+
+def assert_near(actual, expected, tolerance=5e-5):
+    for got, want in zip(actual, expected, strict=True):
+        assert got.dtype == want.dtype
+        assert (got - want).norm() <= tolerance * want.norm()
+
+
+def operators_in_same_step(patched, original, tolerance=5e-5):
+    with CalledOperators() as called:
+        actual = step(patched)
+    assert_near(actual, step(original), tolerance)
+    return called.names
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_model(device, kind):
+    original = build(kind).to(device).train()
+    patched = copy.deepcopy(original)
+    report = patch(patched)
+    assert (len(report.patched), report.skipped) == (2, {})
+    assert operators_in_same_step(patched, original) == {MODELS[kind][2]}
+    for model in (patched, original):
+        model.gradient_checkpointing_enable()
+    assert operators_in_same_step(patched, original)
+    unpatch(patched)
+    assert_same(step(patched)[0], step(original)[0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "modernbert", "t5"])
+def test_compiles_whole(kind):
+    original = build(kind).eval()
+    patched = copy.deepcopy(original)
+    patch(patched)
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend="aot_eager")
+    assert_near(step(patched), step(original))
+
+
+def test_eager_experts_are_reported():
+    report = patch(build("mixtral", experts_implementation="eager"))
+    assert not report.patched
+    assert all("inside a loop" in reason for reason in report.skipped.values())
+    assert len(patch(build("gpt_oss", experts_implementation="eager")).patched) == 2
+
+
+def test_t5_keeps_its_float32_output_layer(tmp_path):
+    build("t5").save_pretrained(tmp_path)
+    original, patched = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path, dtype=torch.float16)
+        for _ in "op"
+    )
+    assert original.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
+    patch(patched)
+    assert operators_in_same_step(patched, original, tolerance=0.02) == {"linear_act_mul"}
+
+
+def test_save_pretrained(tmp_path):
+    model = build().eval()
+    expected = step(model)
+    patch(model)
+    model.save_pretrained(tmp_path)
+    assert_same(step(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_lora(patch_first):
+    peft = pytest.importorskip("peft")
+
+    def adapt(model):
+        torch.manual_seed(2)
+        config = peft.LoraConfig(
+            target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1
+        )
+        return peft.get_peft_model(model, config).train()
+
+    original = build()
+    patched = copy.deepcopy(original)
+    if patch_first:
+        patch(patched)
+    patched, original = adapt(patched), adapt(original)
+    assert len(patch(patched).patched) == 2
+    assert operators_in_same_step(patched, original) == {"act_mul"}
+    merged = [model.merge_and_unload().requires_grad_() for model in (patched, original)]
+    assert operators_in_same_step(*merged) == {"gated_mlp"}
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@torch.no_grad()
+def test_offloading(tmp_path, patch_first):
+    accelerate = pytest.importorskip("accelerate")
+    model, tokens = build().eval(), torch.randint(64, (2, 8))
+    expected = model(tokens).logits
+    if patch_first:
+        patch(model)
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
+    )
+    places |= {
+        f"model.layers.1.{name}": "disk" for name, _ in model.model.layers[1].named_children()
+    }
+    accelerate.dispatch_model(model, places, offload_dir=tmp_path)
+    assert "_old_forward" in vars(model.model.layers[1].mlp)
+    assert len(patch(model).patched) == 2
+    with CalledOperators() as called:
+        assert_near([model(tokens).logits], [expected])
+    assert called.names == {"gated_mlp", "act_mul"}
+    unpatch(model)
+    assert_same(model(tokens).logits, expected)
+
+
+def test_unet(device):
+    diffusers = pytest.importorskip("diffusers")
+    original = diffusers.UNet2DConditionModel(
+        block_out_channels=(32, 32),
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        layers_per_block=1,
+        cross_attention_dim=16,
+    ).to(device, torch.float64)
+    patched = copy.deepcopy(original)
+    report = patch(patched)
+    assert (len(report.patched), report.skipped) == (4, {})
+    x, text = (
+        torch.randn(s, dtype=torch.float64, device=device) for s in [(1, 4, 8, 8), (1, 3, 16)]
+    )
+    assert_close(patched(x, 10, text).sample, original(x, 10, text).sample)
+
+
+def test_every_gated_block_of_transformers():
+    from transformers_blocks import sweep
+
+    operators, skipped, unbuilt = sweep()
+    built = operators.total() + sum(map(len, skipped.values()))
+    assert operators.total() >= 0.9 * built
+    assert built > 9 * len(unbuilt)

@@ -1,0 +1,309 @@
+"""patch() goes by what a block computes, and never changes a result."""
+
+import copy
+import functools
+import math
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from blocks import block, operators_in_same_call, run
+from torch import nn
+
+from fused_ops import patch
+
+SCALE = 1.0
+
+
+def written_out(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def chunked(s, x):
+    value, gate = s.packed(x).chunk(2, dim=-1)
+    return value * F.gelu(gate)
+
+
+def split(s, x):
+    gate, value = torch.split(s.packed(x), [16, 16], -1)
+    return torch.mul(gate.sigmoid(), value)
+
+
+def chunked_rows(s, x):
+    value, gate = torch.chunk(s.packed(x).transpose(1, 2), 2, 1)
+    return value * s.act(gate)
+
+
+def clamped(s, x):
+    packed = s.packed(x)
+    gate, value = packed[..., ::2].clamp(max=7), packed[..., 1::2].clamp(-7, 7)
+    return (value + 1) * (gate * torch.sigmoid(1.702 * gate))
+
+
+def checks_its_input(s, x):
+    if x.shape[-1] != 8:
+        raise ValueError(f"Bad width: {x.shape}")
+    rows, _, _ = x.shape
+    return (s.act(s.a(x)) * s.b(x)).view(rows, -1)
+
+
+def casts_if_needed(s, x):
+    product = s.act(s.a(x)) * s.b(x)
+    if isinstance(s.out.weight, torch.Tensor) and product.dtype != s.out.weight.dtype:
+        product = product.to(s.out.weight.dtype)
+    return s.out(product)
+
+
+def reuses_gate(s, x):
+    gate = s.a(x)
+    return s.out(s.act(gate) * s.b(x) + gate)
+
+
+def reuses_product(s, x):
+    product = s.act(s.a(x)) * s.b(x)
+    return s.out(product) + product.sum()
+
+
+def writes_gate_between(s, x):
+    value, gate = s.b(x), s.a(x)
+    activated = gate.sigmoid()
+    gate.add_(1)
+    return activated * value
+
+
+# The forward, attributes, and the operator that it must run.
+GATED = {
+    "llama": (lambda s, x: s.out(s.act(s.a(x)) * s.b(x)), {}, "gated_mlp"),
+    "value_first": (lambda s, x: s.out(s.b(x) * F.relu(s.a(x))), {}, "gated_mlp"),
+    "written_out": (lambda s, x: written_out(s.a(x)) * s.b(x), {}, "linear_act_mul"),
+    "in_place": (lambda s, x: s.act(s.a(x)) * s.b(x), {"act": nn.SiLU(True)}, "linear_act_mul"),
+    "nested": (lambda s, x: s.act(s.a(x)) * s.b(x), {"act": nn.GELU("tanh")}, "linear_act_mul"),
+    "partial": (
+        lambda s, x: s.function(s.a(x)) * s.b(x),
+        {"function": functools.partial(F.gelu, approximate="tanh")},
+        "linear_act_mul",
+    ),
+    "norm": (lambda s, x: s.out(s.norm(s.act(s.a(x)) * s.b(x))), {}, "linear_act_mul"),
+    "scaled_gate": (lambda s, x: s.out(s.act(s.a(x) * 0.5) * s.b(x)), {}, "act_mul"),
+    "scaled_product": (lambda s, x: s.out(s.act(s.a(x)) * s.b(x) * 3), {}, "linear_act_mul"),
+    "two_inputs": (lambda s, x: s.act(s.a(x)) * s.b(x + 1), {}, "act_mul"),
+    "far_clamp": (lambda s, x: s.act(s.a(x).clamp(max=500)) * s.b(x), {}, "act_mul"),
+    "detached": (lambda s, x: s.act(s.a(x).detach()) * s.b(x), {}, "act_mul"),
+    "chunked": (chunked, {}, "linear_glu"),
+    "split": (split, {}, "linear_glu"),
+    "chunked_rows": (chunked_rows, {}, "glu"),
+    "clamped": (clamped, {}, "glu"),
+    "checks_its_input": (checks_its_input, {}, "linear_act_mul"),
+    "casts_if_needed": (casts_if_needed, {}, "linear_act_mul"),
+    "reuses_gate": (reuses_gate, {}, "act_mul"),
+    "reuses_product": (reuses_product, {}, "linear_act_mul"),
+}
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_gated_block(name):
+    forward, attributes, operator = GATED[name]
+    original = block(forward, **attributes)
+    patched = copy.deepcopy(original)
+    assert patch(patched).operators == {"": operator}
+    assert operators_in_same_call(patched, original) == {operator}
+
+
+class Clipped(nn.SiLU):
+    def forward(self, x):
+        return super().forward(x).clamp(max=100)
+
+
+class Learned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.beta = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return x * torch.sigmoid(self.beta * x)
+
+
+class StraightThrough(nn.Module):
+    def forward(self, x):
+        return x + (F.relu(x) - x).detach()
+
+
+def counts_calls(s, x):
+    s.scale += 1
+    return s.act(s.a(x)) * s.b(x) * s.scale
+
+
+def without_grad(s, x):
+    with torch.no_grad():
+        activated = s.act(s.a(x))
+    return activated * s.b(x)
+
+
+def by_identity(s, x):
+    return s.act(s.a(x)) * s.b(x) * (2 if x.dtype is torch.float64 else 1)
+
+
+def by_environment(s, x):
+    return s.act(s.a(x)) * s.b(x) * (2 if os.environ.get("PATH") is None else 1)
+
+
+def in_place_on_shared_gate(s, x):
+    gate = s.a(x)
+    return F.relu(gate, inplace=True) * s.b(x) + gate
+
+
+def gated_by(act):
+    return lambda s, x: s.act(s.a(x)) * s.b(x), {"act": act}
+
+
+LOOK_ALIKES = {
+    "mish": gated_by(nn.Mish()),
+    "relu6": gated_by(nn.ReLU6()),
+    "leaky": gated_by(nn.LeakyReLU(1e-9)),
+    "softmax": gated_by(nn.Softmax(-1)),
+    "clipped": gated_by(Clipped()),
+    "learned": gated_by(Learned()),
+    "straight_through": gated_by(StraightThrough()),
+    "random": gated_by(nn.Sequential(nn.SiLU(), nn.Dropout(0.5))),
+    "squared": (lambda s, x: F.relu(s.a(x)).square() * s.b(x), {}),
+    "clamped_after": (lambda s, x: s.act(s.a(x)).clamp(max=1e6) * s.b(x), {}),
+    "mask": (lambda s, x: x * s.out(s.a(x)).sigmoid(), {}),
+    "python_random": (lambda s, x: s.act(s.a(x)) * s.b(x) * (random.random() < 2), {}),
+    "counts_calls": (counts_calls, {}),
+    "without_grad": (without_grad, {}),
+    "by_identity": (by_identity, {}),
+    "by_environment": (by_environment, {}),
+    "in_place_on_shared_gate": (in_place_on_shared_gate, {}),
+    "writes_gate_between": (writes_gate_between, {}),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alike_is_skipped(name):
+    forward, attributes = LOOK_ALIKES[name]
+    original = block(forward, **attributes)
+    patched = copy.deepcopy(original)
+    report = patch(patched)
+    assert (report.patched, list(report.skipped)) == ([], [""])
+    assert operators_in_same_call(patched, original) == set()
+
+
+def test_input_written_between_the_projections():
+    def forward(s, x):
+        gate = s.a(x)
+        x *= 2
+        return s.act(gate) * s.b(x)
+
+    original, x = block(forward), torch.randn(3, 8, dtype=torch.float64)
+    patched = copy.deepcopy(original)
+    assert patch(patched).operators == {"": "act_mul"}
+    with torch.no_grad():
+        torch.testing.assert_close(patched(x.clone()), original(x.clone()))
+
+
+def optional_norm(s, x):
+    product = s.act(s.a(x)) * s.b(x)
+    if getattr(s, "extra", None) is not None:
+        product = s.extra(product)
+    return s.out(product * s.scale * SCALE if s.norm is not None else product)
+
+
+CHANGES = {
+    "option": lambda m: setattr(m, "scale", 2.0),
+    "option_to_parameter": lambda m: setattr(m, "scale", nn.Parameter(torch.ones(()).double())),
+    "new_child": lambda m: setattr(m, "extra", nn.Tanh()),
+    "removed_child": lambda m: setattr(m, "norm", None),
+    "activation": lambda m: setattr(m, "act", nn.Tanh()),
+    "activation_option": lambda m: setattr(m.act, "approximate", "tanh"),
+    "activation_forward": lambda m: setattr(m.act, "forward", torch.tanh),
+    "activation_hook": lambda m: m.act.register_forward_hook(lambda _, args, result: -result),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_later_change_brings_back_the_original(change):
+    original = block(optional_norm, act=nn.GELU())
+    patched = copy.deepcopy(original)
+    patch(patched)
+    assert operators_in_same_call(patched, original)
+    change(original), change(patched)
+    assert not operators_in_same_call(patched, original)
+
+
+def test_global_and_enclosed_variables(monkeypatch):
+    factor = 1.0
+    original = block(lambda s, x: optional_norm(s, x) * factor)
+    patched = copy.deepcopy(original)
+    patch(patched)
+    factor = 2.0
+    assert not operators_in_same_call(patched, original)
+    factor = 1.0
+    assert operators_in_same_call(patched, original)
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert not operators_in_same_call(patched, original)
+
+
+def test_both_modes_and_both_sides_of_a_branch():
+    def forward(s, x):
+        product = s.act(s.a(x)) * s.b(x) if x.sum() > 0 else s.a(x) * F.gelu(s.b(x))
+        return F.dropout(product, 0.5, s.training) + torch.rand(()) * torch.is_grad_enabled()
+
+    original = block(forward)
+    patched = copy.deepcopy(original)
+    patch(patched)
+    for training in (True, False):
+        for sign in (1, -1):
+            x = sign * torch.rand(4, 8, dtype=torch.float64)
+            assert operators_in_same_call(patched.train(training), original.train(training), x)
+
+
+def test_dropout_decides_the_operator():
+    original = block(lambda s, x: s.out(s.drop(s.act(s.a(x)) * s.b(x))))
+    patched = copy.deepcopy(original)
+    patch(patched)
+    assert operators_in_same_call(patched, original) == {"linear_act_mul"}
+    assert operators_in_same_call(patched.eval(), original.eval()) == {"gated_mlp"}
+
+
+def test_calls_that_the_trace_does_not_cover():
+    def forward(s, x, factor=None):
+        return checks_its_input(s, x) * (1 if factor is None else factor)
+
+    original = block(forward)
+    patched = copy.deepcopy(original)
+    patch(patched)
+    assert not operators_in_same_call(patched, original, None, 2.0)
+    assert not operators_in_same_call(patched, original, factor=2.0)
+    x = torch.randn(2, 3, 8, dtype=torch.float64)
+    torch.testing.assert_close(patched(x=x), original(x))
+    with pytest.raises(ValueError, match="Bad width"):
+        patched(x[..., :7])
+
+
+def test_tensors_that_the_operators_do_not_take():
+    original = block(lambda s, x: s.a(x).sigmoid() * s.b(x))
+    patched = copy.deepcopy(original)
+    patch(patched)
+    rows = [torch.randn(n, 8, dtype=torch.float64) for n in (2, 3)]
+    nested = torch.nested.nested_tensor(rows, layout=torch.jagged)
+    torch.testing.assert_close(patched(nested).values(), original(nested).values())
+    original.b = patched.b = nn.Linear(8, 1).double()
+    assert not operators_in_same_call(patched, original)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*GATED, "outer_variables"])
+def test_compiles_whole(name):
+    factor = 2.0
+    outer = (lambda s, x: optional_norm(s, x) * factor, {}, "linear_act_mul")
+    forward, attributes, operator = GATED.get(name, outer)
+    original, graphs = block(forward, **attributes), []
+    patched = copy.deepcopy(original)
+    patch(patched)
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g)
+    x = torch.randn(3, 5, 8, dtype=torch.float64)
+    torch.testing.assert_close(run(patched, x), run(original, x))
+    assert f"fused_ops.{operator}." in str(graphs[0].graph)
