@@ -32,6 +32,7 @@ def stopwatch() -> float:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--rounds", type=int, default=7, help="rounds in each order of contenders")
     parser.addoption("--sweep", action="store_true", help="also sweep sizes, on the GPU")
+    parser.addoption("--models", action="store_true", help="add whole models; tiny on the CPU")
     parser.addoption("--compile-cpu", action="store_true", help="add torch.compile on the CPU")
 
 

@@ -43,8 +43,10 @@ def graph_timer(function: Function, input_sets: InputSets) -> Timer:
     return timer
 
 
-def wall_timer(function: Function, inputs: Sequence[Tensor], calls: int) -> Timer:
-    """Wall-clock time in a loop: host time if the calls are tiny, else time on the CPU."""
+def wall_timer(
+    function: Function, inputs: Sequence[Tensor], calls: int, to_the_end: bool = False
+) -> Timer:
+    """Wall-clock time in a loop. On the GPU that is host time, unless it waits `to_the_end`."""
     function(*inputs)
 
     def timer() -> float:
@@ -53,6 +55,8 @@ def wall_timer(function: Function, inputs: Sequence[Tensor], calls: int) -> Time
         start = time.perf_counter()
         for _ in range(calls):
             function(*inputs)
+        if to_the_end and inputs[0].is_cuda:
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
     return timer

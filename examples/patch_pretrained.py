@@ -35,9 +35,9 @@ Batch = dict[str, Tensor]
 def tokens(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
     """The logits, and the greedy text or else the top tokens."""
     with torch.no_grad():
-        logits = model(**batch, labels=batch["input_ids"]).logits
+        logits = model(**batch).logits
     if model.can_generate():
-        return logits, model.generate(**batch, max_new_tokens=20, do_sample=False)
+        return logits, model.generate(batch["input_ids"], max_new_tokens=20, do_sample=False)
     return logits, logits.argmax(-1)
 
 
@@ -51,7 +51,7 @@ def losses(model: nn.Module, batches: list[Batch], steps: int, lora: bool) -> Te
     curve = []
     for step in range(steps):
         batch = batches[step % len(batches)]
-        loss = model(**batch, labels=batch["input_ids"]).loss
+        loss = model(**batch).loss
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -62,7 +62,12 @@ def losses(model: nn.Module, batches: list[Batch], steps: int, lora: bool) -> Te
 def compare(name: str, steps: int) -> bool:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    batches = [dict(tokenizer(text, return_tensors="pt").to(device)) for text in TEXTS]
+    batches = []
+    for text in TEXTS:
+        labels = tokenizer(text, return_tensors="pt").input_ids.to(device)
+        batches.append({"input_ids": labels.clone(), "labels": labels})
+        if tokenizer.mask_token_id is not None:
+            batches[-1]["input_ids"][:, 2::4] = tokenizer.mask_token_id
     original = MODELS[name].from_pretrained(name, dtype=torch.float32).to(device).eval()
     patched = copy.deepcopy(original)
     print(f"{name}\n{fused_ops.patch(patched)}")

@@ -205,7 +205,7 @@ def test_offloading(tmp_path, patch_first):
     assert len(patch(model).patched) == 2
     with CalledOperators() as called:
         assert_near([model(tokens).logits], [expected])
-    assert called.names == {"gated_mlp", "act_mul"}
+    assert called.names == {"act_mul"}  # accelerate wraps every layer.
     unpatch(model)
     assert_same(model(tokens).logits, expected)
 

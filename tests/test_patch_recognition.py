@@ -91,6 +91,12 @@ GATED = {
     "two_inputs": (lambda s, x: s.act(s.a(x)) * s.b(x + 1), {}, "act_mul"),
     "far_clamp": (lambda s, x: s.act(s.a(x).clamp(max=500)) * s.b(x), {}, "act_mul"),
     "detached": (lambda s, x: s.act(s.a(x).detach()) * s.b(x), {}, "act_mul"),
+    "odd_name": (lambda s, x: getattr(s, "0")(s.a(x)) * s.b(x), {"0": nn.ReLU()}, "linear_act_mul"),
+    "listed": (
+        lambda s, x: s.acts[-1](s.a(x)) * s.b(x),
+        {"acts": nn.ModuleList([nn.ReLU()])},
+        "linear_act_mul",
+    ),
     "chunked": (chunked, {}, "linear_glu"),
     "split": (split, {}, "linear_glu"),
     "chunked_rows": (chunked_rows, {}, "glu"),
@@ -171,6 +177,7 @@ LOOK_ALIKES = {
     "clamped_after": (lambda s, x: s.act(s.a(x)).clamp(max=1e6) * s.b(x), {}),
     "mask": (lambda s, x: x * s.out(s.a(x)).sigmoid(), {}),
     "python_random": (lambda s, x: s.act(s.a(x)) * s.b(x) * (random.random() < 2), {}),
+    "by_class": (lambda s, x: s.act(s.a(x)) * s.b(x) * len(s.__class__.__name__), {}),
     "counts_calls": (counts_calls, {}),
     "without_grad": (without_grad, {}),
     "by_identity": (by_identity, {}),
@@ -243,6 +250,20 @@ def test_global_and_enclosed_variables(monkeypatch):
     assert operators_in_same_call(patched, original)
     monkeypatch.setitem(globals(), "SCALE", 3.0)
     assert not operators_in_same_call(patched, original)
+
+
+def test_forward_replaced_on_the_class():
+    original = block()
+    patched = copy.deepcopy(original)
+    patch(patched)
+    type(original).forward = chunked
+    assert not operators_in_same_call(patched, original)
+
+
+def test_scripted_activation_is_skipped():
+    module = block()
+    module.act = torch.jit.script(nn.SiLU())
+    assert list(patch(module).skipped) == [""]
 
 
 def test_both_modes_and_both_sides_of_a_branch():

@@ -10,7 +10,7 @@ from torch import nn
 
 from fused_ops._checks import Checks
 from fused_ops.patching._install import gate_method, install, patch_of, uninstall
-from fused_ops.patching._program import UnsupportedError
+from fused_ops.patching._program import NoProductError, UnsupportedError
 from fused_ops.patching._trace import is_from_torch
 
 _GATE_WORDS = {
@@ -66,6 +66,8 @@ def patch(model: nn.Module) -> PatchReport:
         try:
             _check_experts(module)
             report.operators[name] = ", ".join((patch_of(module) or install(module)).operators)
+        except NoProductError:
+            pass
         except UnsupportedError as reason:
             if _looks_gated(module, method):
                 report.skipped[name] = str(reason)
@@ -114,4 +116,5 @@ def _looks_gated(module: nn.Module, method: types.FunctionType) -> bool:
         "activation" in type(child).__module__ for child in module.children()
     )
     has_weights = any(parameter.dim() > 1 for parameter in module.parameters())
-    return multiplies and has_activation and has_weights
+    is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
+    return multiplies and has_activation and has_weights and not is_stack

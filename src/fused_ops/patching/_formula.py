@@ -1,6 +1,7 @@
 """Finds `act(gate) * (value + offset)` among traced steps, by evaluating them in float64."""
 
 import functools
+import inspect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -61,7 +62,7 @@ class Recogniser:
             return None
         try:
             trace = Tracer(self.writer, self.training).trace(
-                step.target, type(child).forward, step.args
+                step.target, inspect.getattr_static(type(child), "forward"), step.args
             )
         except UnsupportedError:
             return None
@@ -91,8 +92,7 @@ class Recogniser:
         return [guard for inside in insides if inside for guard in inside[1]]
 
     def works_in_place(self, formula: Formula) -> bool:
-        steps = self._flattened(formula.steps)
-        return any(leaf is True for step in steps for leaf in leaves((step.args, step.kwargs)))
+        return any(step.may_write for step in self._flattened(formula.steps))
 
     def _evaluate(self, steps: Sequence[Step], values: dict[Step, Any]) -> Any:
         for step in steps:
@@ -137,7 +137,7 @@ class Recogniser:
         gates, values = _grid()
         try:
             actual = self._evaluate(steps, {gate: gates.clone(), value: values.clone()})
-        except (RuntimeError, TypeError):
+        except (ArithmeticError, RuntimeError, TypeError, ValueError):  # Not a formula of tensors.
             return None
         constants = (leaf for s in self._flattened(steps) for leaf in leaves((s.args, s.kwargs)))
         numbers = {float(n) for n in constants if type(n) in (int, float) and math.isfinite(n)}

@@ -15,7 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from fused_ops.patching._program import Kind, Path, Step, UnsupportedError, Writer
+from fused_ops.patching._program import (
+    Kind,
+    NoProductError,
+    Path,
+    Step,
+    UnsupportedError,
+    Writer,
+    walk,
+)
 from fused_ops.patching._rewrite import Rewriter
 from fused_ops.patching._trace import Tracer, tensor_arguments
 
@@ -45,15 +53,18 @@ def _write_method(module: nn.Module, method: str, writer: Writer) -> tuple[str, 
     names = tensor_arguments(original)
     arguments = [Step(name, Kind.ARGUMENT) for name in names]
     signature = ", ".join(["self", *names, "*_args", "**_kwargs"])
-    fallback = f"{writer.source(original)}({signature})"
+    inherited = f"{writer.source(type(module))}.{method}"
+    fallback = f"{inherited}({signature})"
     usual = [
         "not _args",
         "not _kwargs",
+        f"{inherited} is {writer.source(original)}",
         *(writer.call(isinstance, a, torch.Tensor) for a in arguments),
     ]
 
     lines: list[str] = []
     operators: list[str] = []
+    multiplies = False
     for training in (False, True):
         try:
             trace = Tracer(writer, training).trace(Path("self", module), original, arguments)
@@ -61,6 +72,8 @@ def _write_method(module: nn.Module, method: str, writer: Writer) -> tuple[str, 
             if training and operators:
                 break  # It keeps its own code in training.
             raise
+        products = (step for step in walk(trace.body) if step.operation.strip("i_") == "mul")
+        multiplies |= any(len(step.operands()) == 2 for step in products)
         rewriter = Rewriter(trace, writer, training)
         with torch.no_grad():
             rewriter.run()
@@ -71,7 +84,8 @@ def _write_method(module: nn.Module, method: str, writer: Writer) -> tuple[str, 
         if not any(".training," in guard for guard in trace.guards):
             break
     if not operators:
-        raise UnsupportedError("it has no gate that fused_ops can compute")
+        error = UnsupportedError if multiplies or method != "forward" else NoProductError
+        raise error("it has no gate that fused_ops can compute")
     return "\n    ".join([f"def {method}({signature}):", *lines, f"return {fallback}\n"]), operators
 
 

@@ -19,6 +19,10 @@ class UnsupportedError(Exception):
     """Its message says why a block is left alone."""
 
 
+class NoProductError(UnsupportedError):
+    """It never multiplies two tensors, so nobody would take it for a gated block."""
+
+
 class Kind(Enum):
     ARGUMENT = auto()
     READ = auto()  # Of a tensor that the module holds. The target is its Path.
@@ -62,6 +66,20 @@ class Step:
     def only_looks(self) -> bool:
         """Whether it surely has no effect, and is cheap to repeat."""
         return self.kind in (Kind.READ, Kind.ATTRIBUTE) or self.operation in _QUERIES
+
+    @property
+    def may_write(self) -> bool:
+        """Whether it looks like it works in place. A bare True may be an `inplace` option."""
+        if self.kind == Kind.CHILD:
+            return any(getattr(module, "inplace", False) for module in self.child.modules())
+        is_operator = getattr(self.target, "__module__", "") == "_operator"
+        return bool(
+            (is_operator and self.operation.startswith(("i", "set")))
+            or self.operation.endswith("_")
+            or self.kwargs.get("inplace")
+            or "out" in self.kwargs
+            or any(arg is True for arg in self.args)
+        )
 
     @property
     def child(self) -> nn.Module:

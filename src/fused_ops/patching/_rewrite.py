@@ -88,17 +88,6 @@ def _parameters(layer: Step) -> list[Path]:
     return [Path(f"{layer.target.source}.{name}", None) for name in ("weight", "bias")]
 
 
-def _may_write(step: Step) -> bool:
-    if step.kind == Kind.CHILD:
-        return any(getattr(module, "inplace", False) for module in step.child.modules())
-    name = step.operation
-    is_augmented = getattr(step.target, "__module__", "") == "_operator" and name.startswith(
-        ("i", "set")
-    )
-    in_place = name.endswith("_") or step.kwargs.get("inplace") or "out" in step.kwargs
-    return bool(is_augmented or in_place or any(arg is True for arg in step.args))
-
-
 class Rewriter:
     def __init__(self, trace: Trace, writer: Writer, training: bool) -> None:
         self.trace, self.writer = trace, writer
@@ -140,7 +129,7 @@ class Rewriter:
         moves_layers = any(
             s.kind == Kind.CHILD and not self.recogniser.is_pointwise(s) for s in moved
         )
-        if any(not step.only_looks if moves_layers else _may_write(step) for step in passed):
+        if any(not step.only_looks if moves_layers else step.may_write for step in passed):
             return False
         if any(user not in steps for step in moved for user in self._users(step)):
             return False

@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import itertools
+import keyword
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,13 @@ _PLAIN_VALUES = (bool, int, float, str, type(None), type(...), torch.dtype, torc
 _PURE_BUILTINS = (abs, bool, float, int, isinstance, len, max, min)
 _LOOP_BUILTINS = (enumerate, list, range, tuple, zip)
 _HIDING_INSTRUCTIONS = ("STORE_GLOBAL", "IMPORT", "MATCH", "SETUP", "PUSH_EXC_INFO", "YIELD")
+_OWN_ATTRIBUTES = {
+    "__class__",
+    "__dict__",
+    "_path",
+    "_step",
+    "_tracer",
+}  # Of symbols and stand-ins.
 
 
 @dataclass
@@ -53,7 +61,9 @@ def is_from_torch(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_transparent(code: types.CodeType) -> bool:
-    """False for `try`, `with`, writes to outer variables, and `is` other than with None."""
+    """False for `try`, `with`, writes to outer variables, introspection, and `is` but for None."""
+    if not _OWN_ATTRIBUTES.isdisjoint(code.co_names):
+        return False
     for before, instruction in itertools.pairwise(dis.get_instructions(code)):
         name = instruction.opname
         if (
@@ -156,8 +166,7 @@ class Tracer:
         answer = question(
             *map_leaves(lambda a: a.found if isinstance(a, Path) else a, (path, *args))
         )
-        self._guard(f"{self.writer.call(question, path, *args)} == {answer!r}")
-        return answer
+        return self.follow(Path(self.writer.call(question, path, *args), answer))
 
     def follow(self, path: Path) -> Any:
         """What the traced method gets in place of an object."""
@@ -186,9 +195,9 @@ class Tracer:
 
     def member(self, owner: Path, name: str) -> Any:
         is_mode = name == "training" and isinstance(owner.found, nn.Module)
-        path = Path(
-            f"{owner.source}.{name}", self.training if is_mode else getattr(owner.found, name)
-        )
+        is_word = name.isidentifier() and not keyword.iskeyword(name)
+        source = f"{owner.source}.{name}" if is_word else self.writer.call(getattr, owner, name)
+        path = Path(source, self.training if is_mode else getattr(owner.found, name))
         return (
             self.follow_outer(path)
             if isinstance(owner.found, types.ModuleType)
@@ -241,9 +250,7 @@ class Tracer:
         """A copy of a function that shows the tracer every outer variable that it reads."""
         code = function.__code__
         if not _is_transparent(code):
-            raise UnsupportedError(
-                f"{code.co_name} uses `with`, `try`, `is`, an import or a global"
-            )
+            raise UnsupportedError(f"{code.co_name} has a statement such as `with`, `try` or `is`")
         cells = [
             self.follow_outer(Path(f"{self.writer.source(cell)}.cell_contents", cell.cell_contents))
             for cell in function.__closure__ or ()
