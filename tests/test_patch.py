@@ -112,6 +112,15 @@ def test_replica_uses_its_own_children(patched, original, x):
     assert_close(replica(x), original[2](x))
 
 
+def test_weight_that_is_not_a_parameter(patched, original):
+    """As in DataParallel's replicas, and under the first FSDP."""
+    for model in (patched, original):
+        bias = model[0].a.bias.detach()
+        del model[0].a.bias
+        model[0].a.bias = 2 * bias
+    assert operators_in_same_call(patched[0], original[0]) == {"act_mul"}
+
+
 class Doubled(nn.Module):
     def forward(self, x):
         return 2 * x

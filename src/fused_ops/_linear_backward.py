@@ -24,7 +24,11 @@ def row_count(tensor: Tensor) -> int:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(row_count(tensor), tensor.shape[-1])
+    return tensor if tensor.dim() == 2 else tensor.reshape(row_count(tensor), tensor.shape[-1])
+
+
+def _bias_grads(sums: Tensor, needed: bool) -> Gradients:
+    return sums.chunk(2) if needed else (None, None)
 
 
 def linear_glu(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gradients:
@@ -44,11 +48,13 @@ def linear_glu(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gr
 
 def linear_act_mul(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gradients:
     gate_weight, value_weight, _, _, activation, gate, value = args
+    needs_sums = any(needs[3:5])
     with private.without_autocast():
         grads, _, sums = _gate_gradients(
-            _rows(grad), None, gate, value, activation, "first", False, any(needs[3:5])
+            _rows(grad), None, gate, value, activation, "first", False, needs_sums
         )
-        return *_through_both(needs, grads, x, gate_weight, value_weight), *halves(sums, 0, "first")
+        inner = _through_both(needs, grads, x, gate_weight, value_weight)
+        return *inner, *_bias_grads(sums, needs_sums)
 
 
 def gated_mlp(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gradients:
@@ -67,19 +73,19 @@ def gated_mlp(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gra
         out_grad = grad.t().mm(product) if needs_out_weight else None
         del product  # Before the other gradients take their memory.
         inner = _through_both(needs, grads, x, gate_weight, value_weight)
-        return *inner, out_grad, None, *halves(sums, 0, "first"), out_bias_grad
+        return *inner, out_grad, None, *_bias_grads(sums, needs_sums), out_bias_grad
 
 
 def _through_both(
     needs: Sequence[bool], grads: Tensor, x: Tensor, gate_weight: Tensor, value_weight: Tensor
 ) -> Gradients:
     """The gradients of x and of both weights, from those of gate and value side by side."""
-    gate_grad, value_grad = halves(grads, 1, "first")
+    gate_grad, value_grad = grads.chunk(2, 1)
     x_grad = None
     if needs[0]:
         x_grad = gate_grad.mm(gate_weight).addmm_(value_grad, value_weight).view(x.shape)
     if needs[1] and needs[2]:  # One product fills the GPU better than two.
-        return x_grad, *halves(grads.t().mm(_rows(x)), 0, "first")
+        return x_grad, *grads.t().mm(_rows(x)).chunk(2)
     return (
         x_grad,
         gate_grad.t().mm(_rows(x)) if needs[1] else None,

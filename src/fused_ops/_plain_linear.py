@@ -19,16 +19,15 @@ def is_undisturbed(module: nn.Module) -> bool:
 
 def _is_plain_linear(module: nn.Module) -> bool:
     """False for adapters, quantised or sharded layers, parametrisations, hooks and offloading."""
-    return (
-        type(module) is nn.Linear
-        and is_undisturbed(module)
-        and is_plain_tensor(module.weight)
-        and (module.bias is None or is_plain_tensor(module.bias))
-    )
+    if type(module) is not nn.Linear or not is_undisturbed(module):
+        return False
+    parameters = private.parameters_of(module)
+    bias = parameters.get("bias", "kept elsewhere")
+    return is_plain_tensor(parameters.get("weight")) and (bias is None or is_plain_tensor(bias))
 
 
 def suit_fusion(*layers: nn.Linear) -> bool:
-    if not all(_is_plain_linear(layer) for layer in layers):
+    if not all(map(_is_plain_linear, layers)):
         return False
     if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
         # Inductor pads sizes that cuBLAS is slow at, but only in products that it can see.

@@ -78,3 +78,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
     )
+
+
+# Module.__getattr__ takes microseconds, which a patched block would pay some thirty times a call.
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters

@@ -139,6 +139,9 @@ class Recogniser:
             actual = self._evaluate(steps, {gate: gates.clone(), value: values.clone()})
         except (ArithmeticError, RuntimeError, TypeError, ValueError):  # Not a formula of tensors.
             return None
+        # Whatever the options, a product vanishes where the gate is far below zero.
+        if actual[gates == gates.min()].ne(0).any():
+            return None
         constants = (leaf for s in self._flattened(steps) for leaf in leaves((s.args, s.kwargs)))
         numbers = {float(n) for n in constants if type(n) in (int, float) and math.isfinite(n)}
         limits = [None, *sorted(number for number in numbers if number > 0)]
@@ -149,11 +152,19 @@ class Recogniser:
         if not actual[values == 0].any():
             offsets = [0.0]
         for limit, offset, activation in itertools.product(limits, offsets, reference.ACTIVATIONS):
-            expected = reference.act_mul(gates, values, activation, limit, offset)
-            factor = reference.act_mul(torch.ones_like(gates), values, "relu", limit, offset)
-            if ((actual - expected).abs() <= 1e-7 * (expected.abs() + factor.abs())).all():
+            expected, tolerance = _expected(activation, limit, offset)
+            if ((actual - expected).abs() <= tolerance).all():
                 return activation, limit, offset
         return None
+
+
+@functools.lru_cache(maxsize=128)
+def _expected(activation: str, limit: float | None, offset: float) -> tuple[Tensor, Tensor]:
+    """Values on the grid, and a tolerance that admits constants of eight digits."""
+    gates, values = _grid()
+    expected = reference.act_mul(gates, values, activation, limit, offset)
+    factor = reference.act_mul(torch.ones_like(gates), values, "relu", limit, offset)
+    return expected, 1e-7 * (expected.abs() + factor.abs())
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fused_ops._torch_private import PARAMETERS
 from fused_ops.patching import _runtime as runtime
 from fused_ops.patching._formula import Formula, Recogniser
 from fused_ops.patching._program import Kind, Path, Step, Writer, walk
@@ -85,7 +86,9 @@ def _input_of(step: Step, *kinds: type) -> Step | None:
 
 
 def _parameters(layer: Step) -> list[Path]:
-    return [Path(f"{layer.target.source}.{name}", None) for name in ("weight", "bias")]
+    return [
+        Path(f"{layer.target.source}.{PARAMETERS}[{name!r}]", None) for name in ("weight", "bias")
+    ]
 
 
 class Rewriter:

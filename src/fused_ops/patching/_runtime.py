@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fused_ops._checks import FLOAT_DTYPES
 from fused_ops._plain_linear import is_plain_tensor, is_undisturbed, suit_fusion
 from fused_ops._registration import has_kernels
+from fused_ops._torch_private import parameters_of
 
 
 def is_same(value: Any, traced: Any) -> bool:
@@ -44,19 +45,21 @@ def can_halve(packed: Any, dim: int, half: int | None) -> bool:
 
 
 def can_project_packed(x: Tensor, layer: nn.Linear, half: int | None) -> bool:
-    return is_floating(x) and suit_fusion(layer) and can_halve(layer.weight, 0, half)
+    return (
+        is_floating(x) and suit_fusion(layer) and can_halve(parameters_of(layer)["weight"], 0, half)
+    )
 
 
 def can_project(x: Tensor, gate: nn.Linear, value: nn.Linear, *others: nn.Linear) -> bool:
     return (
         is_floating(x)
         and suit_fusion(gate, value, *others)
-        and gate.weight.shape == value.weight.shape
+        and parameters_of(gate)["weight"].shape == parameters_of(value)["weight"].shape
     )
 
 
 def can_run_mlp(x: Tensor, layers: tuple[nn.Linear, ...], between: tuple[nn.Module, ...]) -> bool:
-    return all(_passes_through(module) for module in between) and can_project(x, *layers)
+    return all(map(_passes_through, between)) and can_project(x, *layers)
 
 
 def _passes_through(module: nn.Module) -> bool:

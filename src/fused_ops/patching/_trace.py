@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fused_ops._torch_private import CHILDREN
 from fused_ops.patching._program import (
     Kind,
     Path,
@@ -194,10 +195,18 @@ class Tracer:
         return self.follow_constant(found) if is_fixed else self.follow(path)
 
     def member(self, owner: Path, name: str) -> Any:
-        is_mode = name == "training" and isinstance(owner.found, nn.Module)
-        is_word = name.isidentifier() and not keyword.iskeyword(name)
-        source = f"{owner.source}.{name}" if is_word else self.writer.call(getattr, owner, name)
-        path = Path(source, self.training if is_mode else getattr(owner.found, name))
+        found, is_module = getattr(owner.found, name), isinstance(owner.found, nn.Module)
+        if (
+            is_module
+            and isinstance(found, nn.Module)
+            and getattr(owner.found, CHILDREN).get(name) is found
+        ):
+            source = f"{owner.source}.{CHILDREN}.get({name!r})"
+        elif name.isidentifier() and not keyword.iskeyword(name):
+            source = f"{owner.source}.{name}"
+        else:
+            source = self.writer.call(getattr, owner, name)
+        path = Path(source, self.training if is_module and name == "training" else found)
         return (
             self.follow_outer(path)
             if isinstance(owner.found, types.ModuleType)
