@@ -147,6 +147,13 @@ def without_grad(s, x):
     return activated * s.b(x)
 
 
+def catches(s, x):
+    try:
+        return s.act(s.a(x)) * s.b(x)
+    except RuntimeError:
+        return x
+
+
 def by_identity(s, x):
     return s.act(s.a(x)) * s.b(x) * (2 if x.dtype is torch.float64 else 1)
 
@@ -180,6 +187,7 @@ LOOK_ALIKES = {
     "by_class": (lambda s, x: s.act(s.a(x)) * s.b(x) * len(s.__class__.__name__), {}),
     "counts_calls": (counts_calls, {}),
     "without_grad": (without_grad, {}),
+    "catches": (catches, {}),
     "by_identity": (by_identity, {}),
     "by_environment": (by_environment, {}),
     "in_place_on_shared_gate": (in_place_on_shared_gate, {}),

@@ -153,7 +153,9 @@ def _run(overload: private.Overload, name: str, *given: Any) -> Tensor:
 
     if name == "linear_glu" and not all(p.is_replicate() for p in args[1].placements):
         # The ranks still share the product. Only its result is gathered.
-        return glu(F.linear(*args[:3]), args[3], -1, args[4])
+        rule = _linear(args[0], {1: _WEIGHT, 2: _BIAS}, "hidden")
+        packed_shape = torch.Size([*shape[:-1], 2 * shape[-1]])
+        return glu(_on_shards(rule, args[:3], packed_shape, F.linear), args[3], -1, args[4])
     if name == "gated_mlp" and args[7] is not None:
         return _run(overload, name, *args[:7]).add(args[7])  # Once, not in each partial sum.
     call: Callable[..., Tensor] = overload

@@ -8,7 +8,6 @@ import builtins
 import dis
 import functools
 import inspect
-import itertools
 import keyword
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -65,8 +64,9 @@ def _is_transparent(code: types.CodeType) -> bool:
     """False for `try`, `with`, writes to outer variables, introspection, and `is` but for None."""
     if not _OWN_ATTRIBUTES.isdisjoint(code.co_names):
         return False
-    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
-        name = instruction.opname
+    instructions = list(dis.get_instructions(code))
+    for index, instruction in enumerate(instructions):
+        name, before = instruction.opname, instructions[index - 1]
         if (
             name.startswith(_HIDING_INSTRUCTIONS)
             or (name == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None))
