@@ -122,6 +122,11 @@ class Clipped(nn.SiLU):
         return super().forward(x).clamp(max=100)
 
 
+class Intercepted(nn.SiLU):
+    def __call__(self, x):
+        return -self.forward(x)
+
+
 class Learned(nn.Module):
     def __init__(self):
         super().__init__()
@@ -177,6 +182,7 @@ LOOK_ALIKES = {
     "leaky": gated_by(nn.LeakyReLU(1e-9)),
     "softmax": gated_by(nn.Softmax(-1)),
     "clipped": gated_by(Clipped()),
+    "intercepted": gated_by(Intercepted()),
     "learned": gated_by(Learned()),
     "straight_through": gated_by(StraightThrough()),
     "random": gated_by(nn.Sequential(nn.SiLU(), nn.Dropout(0.5))),

@@ -54,6 +54,8 @@ class Recogniser:
 
     def _trace_child(self, step: Step) -> tuple[list[Step], list[str]] | None:
         child = step.child
+        if type(child).__call__ is not torch.nn.Module.__call__:
+            return None
         if (
             step.kwargs
             or list(step.args) != step.operands()

@@ -92,16 +92,11 @@ def _write_method(module: nn.Module, method: str, writer: Writer) -> tuple[str, 
 def _make_class(patch: Patch, source: str, constants: dict[str, Any]) -> Any:
     original = getattr(patch.base, patch.method)
     filename = f"<fused_ops.patch of {patch.base.__qualname__} {hash(source):x}>"
-    linecache.cache[filename] = (
-        len(source),
-        None,
-        source.splitlines(True),
-        filename,
-    )  # For tracebacks.
+    # So that tracebacks show the source.
+    linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     # TorchScript compiles the original's source, with the names that it finds here.
-    namespace = {
-        k: v for k, v in original.__globals__.items() if not k.startswith("__")
-    } | constants
+    namespace = {k: v for k, v in original.__globals__.items() if not k.startswith("__")}
+    namespace |= constants
     exec(compile(source, filename, "exec"), namespace)
 
     def reduce(module: nn.Module, protocol: int) -> Any:
@@ -141,9 +136,7 @@ def install(module: nn.Module) -> Patch:
     source, operators = _write_method(module, method, writer)
     patch = Patch(base, method, tuple(dict.fromkeys(operators)))
     key = (base, source, *map(id, writer.constants.values()))
-    patched = _classes.get(key) or _classes.setdefault(
-        key, _make_class(patch, source, writer.constants)
-    )
+    patched = _classes[key] = _classes.get(key) or _make_class(patch, source, writer.constants)
     _change_class(module, patched, method)
     return patch
 

@@ -56,19 +56,15 @@ def _find_halving(gate: Step, value: Step) -> Halving | None:
         return Halving(whole, steps, -1, "even")
     if whole.operation == "unpacked" and whole.args[1] == 2:
         steps, whole = [whole, *steps], whole.args[0]
-    if (
-        indices not in ((0, 1), (1, 0))
-        or whole.operation not in ("chunk", "split")
-        or not whole.args
-    ):
+    if indices not in ((0, 1), (1, 0)) or whole.operation not in ("chunk", "split"):
         return None
-    size, dim = (
-        _option(whole, 1, ("chunks", "split_size", "split_size_or_sections")),
-        _option(whole, 2, ("dim",), 0),
-    )
+    size = _option(whole, 1, ("chunks", "split_size", "split_size_or_sections"))
+    dim = _option(whole, 2, ("dim",), 0)
     if type(size) in (list, tuple) and len(size) == 2 and size[0] == size[1]:
         size = size[0]
     if type(size) is not int or type(dim) is not int or (whole.operation == "chunk" and size != 2):
+        return None
+    if not whole.args or not isinstance(whole.args[0], Step):
         return None
     half = size if whole.operation == "split" else None
     return Halving(whole.args[0], [whole, *steps], dim, ("first", "second")[indices[0]], half)
@@ -78,11 +74,8 @@ def _input_of(step: Step, *kinds: type) -> Step | None:
     """The only argument of a call of a child, if that is or wraps one of these kinds."""
     if step.kind != Kind.CHILD or step.kwargs or list(step.args) != step.operands()[:1]:
         return None
-    return (
-        step.operands()[0]
-        if step.args and any(isinstance(m, kinds) for m in step.child.modules())
-        else None
-    )
+    is_of_kind = any(isinstance(module, kinds) for module in step.child.modules())
+    return step.operands()[0] if step.args and is_of_kind else None
 
 
 def _parameters(layer: Step) -> list[Path]:
@@ -150,9 +143,8 @@ class Rewriter:
         if self.recogniser.works_in_place(formula):
             steps = {*formula.steps, *(halving.steps if halving else ())}
             made = [*sources, *(halving.steps if halving else ())]
-            if not all(_input_of(s, nn.Linear) for s in sources) or any(
-                set(self._users(s)) - steps for s in made
-            ):
+            is_shared = any(set(self._users(step)) - steps for step in made)
+            if is_shared or not all(_input_of(source, nn.Linear) for source in sources):
                 return False
         return bool(halving) or all(map(_is_projected, sources))
 
