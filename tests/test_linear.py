@@ -11,6 +11,7 @@ from cases import LINEAR_CASES, over_cases
 from helpers import FLOATS, assert_same, over_dtypes, result_and_grads
 from linear_helpers import GLU, MLP, assert_within_bound, eager, paths, sized, squared_errors
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from fused_ops import explain, geglu, linear_glu, reference
@@ -120,6 +121,20 @@ def test_backward_ignores_autocast(device, case, create_graph):
     with torch.autocast(device, torch.bfloat16):
         actual = torch.autograd.grad(loss, tensors, create_graph=create_graph)
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@over_cases(LINEAR_CASES)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_recomputes_under_autocast(device, case, reentrant):
+    def grads(function):
+        leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+        with torch.autocast(device, torch.bfloat16):
+            result = function(*leaves)
+        result.sum().backward()
+        return [leaf.grad for leaf in leaves]
+
+    tensors = case.inputs(device)
+    assert_same(grads(lambda *ts: checkpoint(case, *ts, use_reentrant=reentrant)), grads(case))
 
 
 @over_cases(LINEAR_CASES)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops import _torch_private as private
 from fused_ops._registration import Gradients, register_private
 from fused_ops.gated import act_mul
 from fused_ops.reference import halves
@@ -34,46 +33,43 @@ def _bias_grads(sums: Tensor, needed: bool) -> Gradients:
 def linear_glu(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gradients:
     weight, _, activation, part, packed = args
     needs_x, needs_weight, needs_bias = needs[:3]
-    with private.without_autocast():
-        gate, value = halves(packed, 1, part)
-        grads, _, sums = _gate_gradients(
-            _rows(grad), None, gate, value, activation, part, False, needs_bias
-        )
-        return (
-            grads.mm(weight).view(x.shape) if needs_x else None,
-            grads.t().mm(_rows(x)) if needs_weight else None,
-            sums,
-        )
+    gate, value = halves(packed, 1, part)
+    grads, _, sums = _gate_gradients(
+        _rows(grad), None, gate, value, activation, part, False, needs_bias
+    )
+    return (
+        grads.mm(weight).view(x.shape) if needs_x else None,
+        grads.t().mm(_rows(x)) if needs_weight else None,
+        sums,
+    )
 
 
 def linear_act_mul(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gradients:
     gate_weight, value_weight, _, _, activation, gate, value = args
     needs_sums = any(needs[3:5])
-    with private.without_autocast():
-        grads, _, sums = _gate_gradients(
-            _rows(grad), None, gate, value, activation, "first", False, needs_sums
-        )
-        inner = _through_both(needs, grads, x, gate_weight, value_weight)
-        return *inner, *_bias_grads(sums, needs_sums)
+    grads, _, sums = _gate_gradients(
+        _rows(grad), None, gate, value, activation, "first", False, needs_sums
+    )
+    inner = _through_both(needs, grads, x, gate_weight, value_weight)
+    return *inner, *_bias_grads(sums, needs_sums)
 
 
 def gated_mlp(needs: Sequence[bool], grad: Tensor, x: Tensor, *args: Any) -> Gradients:
     gate_weight, value_weight, out_weight, activation, *_, gate, value = args
     needs_out_weight, needs_sums, needs_out_bias = needs[3], any(needs[5:7]), needs[7]
-    with private.without_autocast():
-        grad = _rows(grad)
-        out_bias_grad = grad.sum(0) if needs_out_bias else None
-        if not (any(needs[:3]) or needs_sums):
-            out_grad = grad.t().mm(act_mul(gate, value, activation)) if needs_out_weight else None
-            return None, None, None, out_grad, None, None, None, out_bias_grad
+    grad = _rows(grad)
+    out_bias_grad = grad.sum(0) if needs_out_bias else None
+    if not (any(needs[:3]) or needs_sums):
+        out_grad = grad.t().mm(act_mul(gate, value, activation)) if needs_out_weight else None
+        return None, None, None, out_grad, None, None, None, out_bias_grad
 
-        grads, product, sums = _gate_gradients(
-            grad, out_weight, gate, value, activation, "first", needs_out_weight, needs_sums
-        )
-        out_grad = grad.t().mm(product) if needs_out_weight else None
-        del product  # Before the other gradients take their memory.
-        inner = _through_both(needs, grads, x, gate_weight, value_weight)
-        return *inner, out_grad, None, *_bias_grads(sums, needs_sums), out_bias_grad
+    grads, product, sums = _gate_gradients(
+        grad, out_weight, gate, value, activation, "first", needs_out_weight, needs_sums
+    )
+    out_grad = grad.t().mm(product) if needs_out_weight else None
+    del product  # Before the other gradients take their memory.
+    inner = _through_both(needs, grads, x, gate_weight, value_weight)
+    return *inner, out_grad, None, *_bias_grads(sums, needs_sums), out_bias_grad
 
 
 def _through_both(

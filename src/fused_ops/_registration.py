@@ -84,9 +84,7 @@ def has_kernels(tensor: Tensor) -> bool:
 
 
 def _autograd_kernel(
-    call: Callable[..., Any],
-    traceable: Callable[..., Any],
-    recorded: Callable[..., Any],
+    call: Callable[..., Any], traceable: Callable[..., Any], recorded: Callable[..., Any]
 ) -> Callable[..., Any]:
     """`torch.library.register_autograd` is slower, and makes `jvp` return zeros."""
     # Every call outside inference mode comes through here, so names are looked up once.
@@ -122,6 +120,10 @@ def _make_function(operator: Operator, op: private.Overload) -> Any:
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = zip(ctx.saved_tensors, ctx.options, strict=True)
         args = [option if tensor is None else tensor for tensor, option in saved]
+        with private.without_autocast():  # The forward has settled the dtypes.
+            return gradients(ctx, grad, args)
+
+    def gradients(ctx: Any, grad: Tensor, args: list[Any]) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled() or _is_transformed(grad, *args) or not has_kernels(grad):
             if operator.linear:  # Any point will do. Its gradient has the result's shape.
                 args[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
@@ -147,7 +149,7 @@ def _differentiate(
 ) -> tuple[Tensor | None, ...]:
     """Gradients that can be differentiated again, since they come from the reference."""
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), private.without_autocast():
+    with torch.enable_grad():
         # Fresh views keep the gradients apart where one argument was computed from another.
         args = [
             arg.view_as(arg) if needed else arg for arg, needed in zip(args, needs, strict=True)
