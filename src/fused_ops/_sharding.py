@@ -84,14 +84,12 @@ _RULES: dict[str, Callable[..., Rule]] = {
 
 
 def _placements(labels: Labels, splits: Labels, otherwise: Placement) -> list[Placement]:
-    return [
-        Replicate()
-        if split is None
-        else Shard(labels.index(split))
-        if split in labels
-        else otherwise
-        for split in splits
-    ]
+    def place(split: Hashable | None) -> Placement:
+        if split is None:
+            return Replicate()
+        return Shard(labels.index(split)) if split in labels else otherwise
+
+    return [place(split) for split in splits]
 
 
 def _on_shards(

@@ -35,13 +35,8 @@ _PLAIN_VALUES = (bool, int, float, str, type(None), type(...), torch.dtype, torc
 _PURE_BUILTINS = (abs, bool, float, int, isinstance, len, max, min)
 _LOOP_BUILTINS = (enumerate, list, range, tuple, zip)
 _HIDING_INSTRUCTIONS = ("STORE_GLOBAL", "IMPORT", "MATCH", "SETUP", "PUSH_EXC_INFO", "YIELD")
-_OWN_ATTRIBUTES = {
-    "__class__",
-    "__dict__",
-    "_path",
-    "_step",
-    "_tracer",
-}  # Of symbols and stand-ins.
+# Symbols and stand-ins would answer these themselves.
+_OWN_ATTRIBUTES = {"__class__", "__dict__", "_path", "_step", "_tracer"}
 
 
 @dataclass
@@ -74,6 +69,10 @@ def _is_transparent(code: types.CodeType) -> bool:
         ):
             return False
     return all(_is_transparent(c) for c in code.co_consts if isinstance(c, types.CodeType))
+
+
+def _real(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf.found if isinstance(leaf, Path) else leaf, value)
 
 
 def tensor_arguments(function: Callable[..., Any]) -> list[str]:
@@ -164,9 +163,7 @@ class Tracer:
 
     def ask(self, question: Callable[..., Any], path: Path, *args: Any) -> Any:
         """`question(found, *args)`, whose answer becomes a guard."""
-        answer = question(
-            *map_leaves(lambda a: a.found if isinstance(a, Path) else a, (path, *args))
-        )
+        answer = question(path.found, *_real(args))
         return self.follow(Path(self.writer.call(question, path, *args), answer))
 
     def follow(self, path: Path) -> Any:
@@ -237,13 +234,9 @@ class Tracer:
     def _call_builtin(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
         if callee in (hasattr, getattr) and isinstance(args[0], StandIn):
             exists = self.ask(hasattr, args[0]._path, args[1])
-            return (
-                exists
-                if callee is hasattr
-                else self.member(args[0]._path, args[1])
-                if exists
-                else args[2]
-            )
+            if callee is hasattr:
+                return exists
+            return self.member(args[0]._path, args[1]) if exists else args[2]
         if callee in _LOOP_BUILTINS:
             return callee(*args, **kwargs)
         if callee not in _PURE_BUILTINS and getattr(callee, "__module__", "") != "math":
@@ -253,7 +246,7 @@ class Tracer:
             return self.record(Kind.FUNCTION, callee, *args, **kwargs)
         if isinstance(frozen[0], Path):
             return self.ask(callee, *frozen)
-        return callee(*map_leaves(lambda a: a.found if isinstance(a, Path) else a, frozen))
+        return callee(*_real(frozen))
 
     def _followed(self, function: Any) -> Callable[..., Any]:
         """A copy of a function that shows the tracer every outer variable that it reads."""
