@@ -1,6 +1,6 @@
 """Autocast rules: return float32 without a float32 copy of the inputs, or cast as F.linear does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ def _widen(args: Sequence[Any]) -> list[Any]:
     return [a.float() if isinstance(a, Tensor) and a.dtype in _HALVES else a for a in args]
 
 
-def register_widening(operator: Operator, devices: Sequence[str]) -> None:
+def register_widening(operator: Operator, devices: Iterable[str] = private.AUTOCAST_KEYS) -> None:
     """Autocast on these devices calls the operator's twin, `_<name>_widened`, for 16-bit inputs."""
 
     def fake(*args: Any) -> Tensor:
@@ -35,8 +35,8 @@ def register_widening(operator: Operator, devices: Sequence[str]) -> None:
     )
     register(twin)
     ops = [getattr(torch.ops.fused_ops, each.name).default for each in (operator, twin)]
-    for key in (f"Autocast{device}" for device in devices):
-        LIBRARY.impl(ops[0], _widening_kernel(*ops), key)
+    for device in devices:
+        LIBRARY.impl(ops[0], _widening_kernel(*ops), private.AUTOCAST_KEYS[device])
 
 
 def _widening_kernel(op: private.Overload, twin: private.Overload) -> Callable[..., Any]:

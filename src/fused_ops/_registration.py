@@ -159,14 +159,16 @@ def _differentiate(
     return tuple(next(grads) if needed else None for needed in needs)
 
 
-def _batched(operator: Operator, in_dims: BatchDims, *args: Any) -> Tensor:
-    def example(arg: Any, dim: int | None) -> Any:
-        if not isinstance(arg, Tensor):
-            return arg
-        shape = [size for d, size in enumerate(arg.shape) if d != dim]
-        return torch.empty(shape, dtype=arg.dtype, device="meta")
+def on_meta(arg: Any, dropped_dim: int | None = None) -> Any:
+    """A tensor's shape and dtype alone, for a fake kernel to check. Other arguments pass."""
+    if not isinstance(arg, Tensor):
+        return arg
+    shape = [size for d, size in enumerate(arg.shape) if d != dropped_dim]
+    return torch.empty(shape, dtype=arg.dtype, device="meta")
 
-    operator.fake(*map(example, args, in_dims))  # Errors speak of one example, as the caller does.
+
+def _batched(operator: Operator, in_dims: BatchDims, *args: Any) -> Tensor:
+    operator.fake(*map(on_meta, args, in_dims))  # Errors speak of one example, as the caller does.
     return operator.batched(in_dims, *args)
 
 

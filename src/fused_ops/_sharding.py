@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from fused_ops import _torch_private as private
 from fused_ops._checks import Checks
 from fused_ops._layout import dense_strides
-from fused_ops._registration import LIBRARY, OPERATORS, SUBCLASS_RULES
+from fused_ops._registration import LIBRARY, OPERATORS, SUBCLASS_RULES, on_meta
 from fused_ops.gated import glu
 
 Labels = Sequence[Hashable | None]
@@ -143,11 +143,7 @@ def _share_of_mean(
 def _run(overload: private.Overload, name: str, *given: Any) -> Tensor:
     """`name` is the public operator's, where `overload` is its twin for autocast."""
     args = _distributed(name, [*given, *private.defaults(overload)[len(given) :]])
-    wholes = [
-        torch.empty(a.shape, dtype=a.dtype, device="meta") if isinstance(a, Tensor) else a
-        for a in args
-    ]
-    shape = OPERATORS[name].fake(*wholes).shape  # Errors speak of whole tensors.
+    shape = OPERATORS[name].fake(*map(on_meta, args)).shape  # Errors speak of whole tensors.
 
     if name == "linear_glu" and not all(p.is_replicate() for p in args[1].placements):
         # The ranks still share the product. Only its result is gathered.

@@ -48,5 +48,5 @@ def _batched(
 
 _OPERATOR = Operator("gelu_sum", _fake, reference.gelu_sum, _backward, _batched)
 register(_OPERATOR)
-register_widening(_OPERATOR, ["CUDA"])  # As for torch.sum.
+register_widening(_OPERATOR, ["cuda"])  # As for torch.sum.
 register_private("_gelu_sum_backward", lambda grad, x, *options: empty_like(x))

@@ -62,5 +62,5 @@ def _batched(
 _backward = _binary.backward_by(torch.ops.fused_ops._welsch_loss_backward.default)
 _OPERATOR = Operator("welsch_loss", _fake, reference.welsch_loss, _backward, _batched)
 register(_OPERATOR)
-register_widening(_OPERATOR, ["CPU", "CUDA", "MPS", "XPU"])
+register_widening(_OPERATOR)
 register_private("_welsch_loss_backward", _backward_fake)
