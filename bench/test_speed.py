@@ -136,7 +136,7 @@ def on_gpu(
 
 
 @needs_gpu
-@over(DEVICE)
+@over([*DEVICE, *LINEAR])
 def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
 
@@ -145,12 +145,6 @@ def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
 @pytest.mark.skipif("not config.getoption('sweep')", reason="needs --sweep")
 @over(SWEEP)
 def test_sweep(compare: Compare, row: tuple[Workload, Targets]) -> None:
-    on_gpu(compare, *row)
-
-
-@needs_gpu
-@over(LINEAR)
-def test_linear(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
 
 

@@ -37,6 +37,11 @@ def captured(function):
         return graph, function()
 
 
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
 class CalledOperators(torch.overrides.TorchFunctionMode):
     """Collects the names of our operators that Python code calls directly."""
 

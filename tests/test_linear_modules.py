@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same
+from helpers import Doubled, assert_same
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
@@ -73,11 +73,6 @@ def test_every_form_is_fused(device, make):
         assert_same(result_and_parameter_grads(form, x), expected)
     assert all(f"fused_ops::{name}(" in str(form.inlined_graph) for form in (scripted, traced))
     assert all(f"fused_ops.{name}" in str(form.graph) for form in (graphs[0], exported))
-
-
-class Doubled(torch.nn.Module):
-    def forward(self, x):
-        return 2 * x
 
 
 class Doubling(torch.Tensor):

@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 from blocks import Block, operators_in_same_call, run
-from helpers import CalledOperators, assert_same
+from helpers import CalledOperators, Doubled, assert_same
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -119,11 +119,6 @@ def test_weight_that_is_not_a_parameter(patched, original):
         del model[0].a.bias
         model[0].a.bias = 2 * bias
     assert operators_in_same_call(patched[0], original[0]) == {"act_mul"}
-
-
-class Doubled(nn.Module):
-    def forward(self, x):
-        return 2 * x
 
 
 ATTACHMENTS = {
