@@ -18,13 +18,17 @@ pytestmark = pytest.mark.slow
 )
 def test_two_ranks_agree_with_one(checks, tmp_path):
     def run(rank):
-        arguments = ROOT / "tests/two_ranks.py", rank, tmp_path / "store", *checks.split()
+        script = "-Xfaulthandler", ROOT / "tests/two_ranks.py"
+        arguments = *script, rank, tmp_path / "store", *checks.split()
         return run_python(
             *arguments, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""
         )
 
     with ThreadPoolExecutor(2) as pool:
-        assert all(output.endswith("ok\n") for output in pool.map(run, range(2)))
+        ranks = [pool.submit(run, rank) for rank in range(2)]
+    for rank in ranks:
+        print(rank.exception())  # One rank's failure takes the other down, so show both.
+    assert all(rank.result().endswith("ok\n") for rank in ranks)
 
 
 @pytest.mark.parametrize(
