@@ -8,7 +8,7 @@ import re
 
 import pytest
 import torch
-from blocks import Block, operators_in_same_call, run
+from blocks import Block, block, operators_in_same_call, run
 from helpers import CalledOperators, Doubled, assert_same
 from torch import nn
 from torch.nn.utils import parametrize
@@ -141,6 +141,27 @@ def test_something_attached_to_a_child(original, attach, name, operator, before)
     assert operators_in_same_call(patched, original) == {operator}
     patched.act.register_forward_hook(lambda *_: None)
     assert operators_in_same_call(patched, original) == set()
+
+
+@pytest.mark.parametrize("gate", [0, 1])
+def test_packed_block_keeps_no_product_in_training(device, gate):
+    def forward(s, x):
+        parts = s.packed(x).chunk(2, -1)
+        return s.out(s.drop(s.act(parts[gate]) * parts[1 - gate]))
+
+    original = block(forward, drop=nn.Dropout(0)).to(device)
+    patched, x = copy.deepcopy(original), torch.randn(3, 8, dtype=torch.float64, device=device)
+    assert patch(patched).operators == {"": "linear_glu, gated_mlp in training"}
+    assert operators_in_same_call(patched, original, x) == {"gated_mlp"}
+    assert operators_in_same_call(patched.eval(), original.eval(), x) == {"linear_glu"}
+    assert_close(run(torch.jit.trace(patched.train(), x), x), run(original.train(), x))
+    patched.drop.p = original.drop.p = 0.5
+    assert operators_in_same_call(patched, original, x) == {"linear_glu"}
+    patched.drop.p = original.drop.p = 0
+    for name, operator in [("out", "linear_glu"), ("packed", "glu")]:
+        for model in (patched, original):
+            ATTACHMENTS["hook"](model, name)
+        assert operators_in_same_call(patched, original, x) == {operator}
 
 
 def test_hook_on_the_block_and_removed_hooks(patched, original):

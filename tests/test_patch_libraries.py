@@ -18,7 +18,7 @@ BLOCKS = {
     "diffusers GEGLU": ("diffusers.models.activations", lambda m: m.GEGLU(8, 16), "linear_glu"),
     "diffusers SwiGLU": ("diffusers.models.activations", lambda m: m.SwiGLU(8, 16), "linear_glu"),
     "timm GluMlp": ("timm.layers", lambda m: m.GluMlp(8, 32, drop=0.1), "linear_glu"),
-    "timm SwiGLUPacked": ("timm.layers", lambda m: m.SwiGLUPacked(8, 32), "linear_glu"),
+    "timm SwiGLUPacked": ("timm.layers", lambda m: m.SwiGLUPacked(8, 32), "gated_mlp"),
     "timm convolutional": ("timm.layers", lambda m: m.GluMlp(8, 32, use_conv=True), "glu"),
     "timm SwiGLU": ("timm.layers", lambda m: m.SwiGLU(8, 16), "gated_mlp"),
     "timm norm": (
@@ -66,7 +66,7 @@ MODELS = {
     "llama": ("CausalLM", {}, "gated_mlp"),
     "gemma": ("CausalLM", {}, "gated_mlp"),
     "gemma3_text": ("CausalLM", {}, "gated_mlp"),
-    "phi3": ("CausalLM", {}, "linear_glu"),
+    "phi3": ("CausalLM", {}, "gated_mlp"),
     "modernbert": ("MaskedLM", {"mlp_dropout": 0.1}, "linear_glu"),
     "mixtral": ("CausalLM", EXPERTS, "glu"),
     "gpt_oss": ("CausalLM", EXPERTS, "glu"),
@@ -78,6 +78,7 @@ MODELS = {
             "num_layers": 1,
             "feed_forward_proj": "gated-gelu",
             "decoder_start_token_id": 0,
+            "use_cache": False,  # With one, torch 2.11 cannot compile it whole, patched or not.
         },
         "linear_act_mul",
     ),

@@ -32,6 +32,8 @@ class Fusion:
     steps: Sequence[Step]
     test: Callable[..., bool]
     test_arguments: tuple[Any, ...]
+    in_training: Callable[..., torch.Tensor] | None = None
+    """What makes the call, for a fusion that pays only in the backward."""
 
 
 @dataclass
@@ -89,7 +91,7 @@ class Rewriter:
         self.trace, self.writer = trace, writer
         self.recogniser = Recogniser(writer, training)
         self.operators: list[str] = []
-        """The largest operator that stands for each product."""
+        """The largest operator that stands for each product, in each mode."""
 
     def run(self) -> None:
         branches = (step for step in walk(self.trace.body) if step.kind == Kind.BRANCH)
@@ -129,9 +131,9 @@ class Rewriter:
             return False
         if any(user not in steps for step in moved for user in self._users(step)):
             return False
-        operator = getattr(torch.ops.fused_ops, fusion.operator).default
+        function = fusion.in_training or getattr(torch.ops.fused_ops, fusion.operator).default
         check = Step(self.writer.new_name(), Kind.FUNCTION, fusion.test, fusion.test_arguments)
-        fused = Step(last.name, Kind.FUNCTION, operator, fusion.arguments)
+        fused = Step(last.name, Kind.FUNCTION, function, fusion.arguments)
         last.blocks = [fused], [*moved, dataclasses.replace(last)]
         last.kind, last.target, last.args, last.kwargs = Kind.CHOICE, None, (check,), {}
         block[:] = [step for step in block if step not in moved]
@@ -161,14 +163,15 @@ class Rewriter:
             (gate, value),
         )
         larger = (
-            _packed_fusions(product, formula, halving)
+            self._packed_fusions(product, formula, halving)
             if halving
             else self._separate_fusions(product, formula)
         )
         done = list(itertools.takewhile(functools.partial(self._replace, block), [first, *larger]))
         if done:
             self.trace.guards += guards
-            self.operators.append(done[-1].operator)
+            in_eval = [fusion for fusion in done if not fusion.in_training]
+            self.operators += [in_eval[-1].operator, done[-1].operator]
         return bool(done)
 
     def _separate_fusions(self, product: Step, formula: Formula) -> Iterator[Fusion]:
@@ -186,35 +189,31 @@ class Rewriter:
             (x, *layers),
         )
 
-        chain = [product]
-        while len(users := self._users(chain[-1])) == 1:
-            chain.append(last := users[0])
-            if _input_of(last, nn.Linear):
-                weight, bias = _parameters(last)
-                between = tuple(step.target for step in chain[1:-1])
-                arguments = (x, *weights, weight, activation, *biases, bias)
-                yield Fusion(
-                    "gated_mlp",
-                    arguments,
-                    chain,
-                    runtime.can_run_mlp,
-                    (x, (*layers, last.target), between),
-                )
-                return
-            if not _input_of(last, nn.Dropout, nn.Identity):
-                return
+        if chain := self._chain_to_output(product):
+            *between, out = (step.target for step in chain[1:])
+            weight, bias = _parameters(chain[-1])
+            yield Fusion(
+                "gated_mlp",
+                (x, *weights, weight, activation, *biases, bias),
+                chain,
+                runtime.can_run_mlp,
+                (x, (*layers, out), tuple(between)),
+            )
 
-
-def _packed_fusions(product: Step, formula: Formula, halving: Halving) -> Iterator[Fusion]:
-    (activation, *clamp), packed, dim = formula.options, halving.packed, halving.dim
-    yield Fusion(
-        "glu",
-        (packed, activation, dim, halving.gate, *clamp),
-        [*halving.steps, product],
-        runtime.can_halve,
-        (packed, dim, halving.half),
-    )
-    if clamp == [None, 0] and dim == -1 and (x := _input_of(packed, nn.Linear)):
+    def _packed_fusions(
+        self, product: Step, formula: Formula, halving: Halving
+    ) -> Iterator[Fusion]:
+        (activation, *clamp), packed, dim = formula.options, halving.packed, halving.dim
+        yield Fusion(
+            "glu",
+            (packed, activation, dim, halving.gate, *clamp),
+            [*halving.steps, product],
+            runtime.can_halve,
+            (packed, dim, halving.half),
+        )
+        x = _input_of(packed, nn.Linear)
+        if clamp != [None, 0] or dim != -1 or not x:
+            return
         arguments = (x, *_parameters(packed), activation, halving.gate)
         yield Fusion(
             "linear_glu",
@@ -223,6 +222,28 @@ def _packed_fusions(product: Step, formula: Formula, halving: Halving) -> Iterat
             runtime.can_project_packed,
             (x, packed.target, halving.half),
         )
+
+        if halving.gate != "even" and (chain := self._chain_to_output(product)):
+            *between, out = (step.target for step in chain[1:])
+            yield Fusion(
+                "gated_mlp in training",
+                (*arguments, *_parameters(chain[-1])),
+                chain,
+                runtime.can_train_packed_mlp,
+                (x, packed.target, halving.half, out, tuple(between)),
+                in_training=runtime.packed_mlp,
+            )
+
+    def _chain_to_output(self, product: Step) -> list[Step]:
+        """The steps from the product to a linear layer, if all between may do nothing."""
+        chain = [product]
+        while len(users := self._users(chain[-1])) == 1:
+            chain.append(users[0])
+            if _input_of(users[0], nn.Linear):
+                return chain
+            if not _input_of(users[0], nn.Dropout, nn.Identity):
+                break
+        return []
 
 
 def _is_projected(step: Step) -> bool:

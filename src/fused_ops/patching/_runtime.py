@@ -1,4 +1,4 @@
-"""The checks that a patched block makes at each call. torch.compile traces them."""
+"""What a patched block calls at run time, mostly checks. torch.compile traces it."""
 
 from typing import Any
 
@@ -60,6 +60,37 @@ def can_project(x: Tensor, gate: nn.Linear, value: nn.Linear, *others: nn.Linear
 
 def can_run_mlp(x: Tensor, layers: tuple[nn.Linear, ...], between: tuple[nn.Module, ...]) -> bool:
     return all(map(_passes_through, between)) and can_project(x, *layers)
+
+
+def can_train_packed_mlp(
+    x: Tensor, layer: nn.Linear, half: int | None, out: nn.Linear, between: tuple[nn.Module, ...]
+) -> bool:
+    # Not the grad mode, which differs between a trace and its check.
+    return (
+        layer.training
+        and all(map(_passes_through, between))
+        and suit_fusion(out)
+        and can_project_packed(x, layer, half)
+    )
+
+
+def packed_mlp(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    gate: str,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+) -> Tensor:
+    """Unlike `linear_glu` and a layer, it does not keep the product for the backward."""
+    order = 1 if gate == "first" else -1
+    weights = weight.chunk(2)[::order]
+    biases = (None, None) if bias is None else bias.chunk(2)[::order]
+    result: Tensor = torch.ops.fused_ops.gated_mlp(
+        x, *weights, out_weight, activation, *biases, out_bias
+    )
+    return result
 
 
 def _passes_through(module: nn.Module) -> bool:
