@@ -3,49 +3,96 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-CSRC := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CSRC := $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PYTEST := $(BIN)/python -m pytest
+IN_PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+BENCH_JSON ?= build/bench.json
 
-.PHONY: demo test sanitize bench lint format polynomials install clean
+# Builds a wheel of one kind into build/<kind>-wheel. Objects stay, so only changes are compiled.
+define build_wheel
+	@echo "Building fused_ops. The first build takes a few minutes."
+	@rm -rf build/$(1)*/lib.* build/$(1)-wheel
+	FUSED_OPS_BUILD=$(1) $(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/$(1)-wheel .
+endef
+
+.PHONY: demo test install wheel manylinux sdist check-installs asan sanitize bench check-speed \
+	figures lint format polynomials clean
 
 demo: install
 	$(BIN)/python -m fused_ops
 
-test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+test: install $(VENV)/.test
+	$(PYTEST) $(IN_PARALLEL) $(ARGS)
+
+# With WHEEL=<file>, this and every target that needs it use that wheel instead of a new one.
+install: $(VENV)/.build
+ifndef WHEEL
+	$(call build_wheel,local)
+endif
+	$(BIN)/pip install --quiet --force-reinstall --no-deps $(or $(WHEEL),build/local-wheel/*.whl)
+	@$(BIN)/python -c "import fused_ops; print(fused_ops.build_info())"
+
+wheel: $(VENV)/.release
+	$(call build_wheel,release)
+	$(BIN)/python tools/check_wheel.py build/release-wheel/*.whl
+	$(BIN)/abi3audit --strict --summary build/release-wheel/*.whl
+	mkdir -p dist && cp build/release-wheel/*.whl dist/
+
+# The tag follows from the machine's glibc, so releases run this in a manylinux container.
+manylinux: wheel
+	$(BIN)/auditwheel repair --exclude libtorch_cpu.so --wheel-dir dist build/release-wheel/*.whl
+
+sdist: $(VENV)/.release
+	$(BIN)/python -m build --sdist --no-isolation
+
+check-installs: sdist
+	PYTHON=$(PYTHON) tools/check_installs.sh $(WHEEL)
+
+# libstdc++ must be there before the sanitizer looks for the function that throws exceptions.
+asan: $(VENV)/.test
+	$(call build_wheel,asan)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/asan-site build/asan-wheel/*.whl
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan-site CUDA_VISIBLE_DEVICES= \
+		$(PYTEST) $(IN_PARALLEL) --capture=sys \
+		$(addprefix tests/test_,properties.py layouts.py sum_shapes.py linear_shapes.py errors.py)
+	FUSED_OPS_TEST_CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
+		$(PYTEST) $(IN_PARALLEL) tests/test_native.py -k launch_plans
 
 # Without the caching allocator, an access beyond a tensor is one beyond its allocation.
-sanitize: install
+sanitize: install $(VENV)/.test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(or $(TOOL),memcheck) \
-		$(BIN)/python -m pytest tests/test_layouts.py tests/test_sum_shapes.py tests/test_linear_shapes.py -k cuda
+		$(PYTEST) $(addprefix tests/test_,layouts.py sum_shapes.py linear_shapes.py) -k cuda
 
-bench: install
-	$(BIN)/python -m pytest bench --benchmark-quiet $(ARGS)
+bench: install $(VENV)/.test
+	@mkdir -p $(dir $(BENCH_JSON))
+	$(PYTEST) bench --benchmark-quiet --benchmark-json $(BENCH_JSON) $(ARGS)
 
-lint: $(VENV)/.ready
+check-speed: $(VENV)/.test
+	$(BIN)/python bench/regressions.py $(BENCH_JSON)
+
+figures: $(VENV)/.test
+	$(BIN)/python bench/figures.py $(ARGS)
+
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CSRC)
 
-format: $(VENV)/.ready
+format: $(VENV)/.lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CSRC)
 
-polynomials: $(VENV)/.ready
+polynomials: $(VENV)/.lint
 	$(BIN)/python tools/fit_polynomials.py
 	$(BIN)/clang-format -i csrc/math/*.h
 
-# Builds a wheel and installs it. Objects stay in build/, so only what changed is compiled again.
-install: $(VENV)/.ready
-	@echo "Building fused_ops. The first build takes a few minutes."
-	@rm -rf build/lib.* build/wheel
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
-	$(BIN)/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
-	@$(BIN)/python -c "import fused_ops; print(fused_ops.build_info())"
-
-$(VENV)/.ready: requirements-dev.txt
+# Each target installs only the requirements that it needs. PINS adds others, such as torch==2.11.0.
+$(VENV)/.test $(VENV)/.lint $(VENV)/.release: | $(VENV)/.build
+$(VENV)/.%: requirements/%.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet -r $< $(PINS)
 	touch $@
 
 clean:

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -22,17 +23,23 @@ CXX_FLAGS = [
     *["-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast"],
 ]
 NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
+ASAN_FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+CPU_ONLY_HINT = "or set FUSED_OPS_CUDA=0 to build the CPU kernels alone"
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    home: Path
+    version: tuple[int, int]
 
 
 def find_cuda_home() -> Path | None:
     """PyTorch's own guess is wrong for a wrapped nvcc, and absent on its CPU builds."""
-    if os.environ.get("FUSED_OPS_CUDA") == "0":
-        return None
     if chosen := os.environ.get("CUDA_HOME"):
         if not Path(chosen, "bin", "nvcc").exists():
             sys.exit(
-                f"fused_ops: CUDA_HOME is {chosen}, which has no bin/nvcc. Correct it, or set "
-                "FUSED_OPS_CUDA=0 to build the CPU kernels alone."
+                f"fused_ops: CUDA_HOME is {chosen}, which has no bin/nvcc. "
+                f"Correct it, {CPU_ONLY_HINT}."
             )
         return Path(chosen)
     nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
@@ -43,8 +50,40 @@ def find_cuda_home() -> Path | None:
     return Path(own_folder[1]).parent if own_folder else Path(nvcc).resolve().parents[1]
 
 
-def architecture_flags() -> list[str]:
+def find_toolkit() -> Toolkit | None:
+    home = None if os.environ.get("FUSED_OPS_CUDA") == "0" else find_cuda_home()
+    if home is None:
+        return None
+    banner = subprocess.check_output([home / "bin" / "nvcc", "--version"], text=True)
+    major, minor = map(int, re.findall(r"release (\d+)\.(\d+)", banner)[0])
+    if (major, minor) < (12, 6):
+        sys.exit(
+            f"fused_ops needs CUDA 12.6 or later, but {home} has {major}.{minor}. "
+            f"Set CUDA_HOME to a newer toolkit, {CPU_ONLY_HINT}."
+        )
+    return Toolkit(home, (major, minor))
+
+
+def release_flags(toolkit: Toolkit) -> list[str]:
+    """Cards that take the same paths through the source share its PTX, which halves the build."""
+    blackwell = ["sm_100", "sm_120"] if toolkit.version >= (12, 8) else []
+    targets = {
+        "compute_75": ["sm_75"],
+        "compute_80": ["sm_80", "sm_86", "sm_89"],
+        "compute_90a": ["sm_90a"],
+        "compute_90": [*blackwell, "compute_90"],
+    }
+    flags = [f"-gencode=arch={ptx},code={code}" for ptx in targets for code in targets[ptx]]
+    flags.append("-Xptxas=--warn-on-spills")
+    if toolkit.version >= (13, 0):  # Older ones spill a word or two in the Hopper backward.
+        flags.append("-Xptxas=--warning-as-error")
+    return flags
+
+
+def local_flags() -> list[str]:
     """PyTorch's, but Hopper's machine code is sm_90a. Its PTX stays plain, for later cards."""
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and torch.cuda.device_count() == 0:
+        os.environ["TORCH_CUDA_ARCH_LIST"] = PORTABLE_ARCHITECTURES
     flags = cpp_extension._get_cuda_arch_flags()
     return sorted({re.sub("compute_90,code=sm_90$", "compute_90a,code=sm_90a", f) for f in flags})
 
@@ -53,37 +92,65 @@ def sources(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").rglob(pattern))
 
 
-def make_extension() -> Extension:
+def make_extension(kind: str, toolkit: Toolkit | None) -> Extension:
+    asan = ASAN_FLAGS if kind == "asan" else []
     options = {
         "name": "fused_ops._C",
         "include_dirs": [str(Path("csrc").resolve())],
-        "extra_compile_args": {"cxx": CXX_FLAGS, "nvcc": NVCC_FLAGS},
-        "extra_link_args": ["-Wl,--exclude-libs,ALL", "-s"],
+        "extra_compile_args": {"cxx": [*CXX_FLAGS, *asan]},
+        "extra_link_args": ["-Wl,--exclude-libs,ALL", *(asan or ["-s"])],
         "py_limited_api": True,
     }
     extension: Extension
-    cuda_home = find_cuda_home()
-    if cuda_home is None:
+    if toolkit is None:
         print("fused_ops: no nvcc in use, so building the CPU kernels only.", file=sys.stderr)
         extension = cpp_extension.CppExtension(sources=sources("*.cpp"), **options)
         extension.libraries = ["torch_cpu", "dl"]
         return extension
 
-    cpp_extension.CUDA_HOME = str(cuda_home)
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST") and torch.cuda.device_count() == 0:
-        os.environ["TORCH_CUDA_ARCH_LIST"] = PORTABLE_ARCHITECTURES
+    cpp_extension.CUDA_HOME = str(toolkit.home)
+    # The library brings its own CUDA runtime, so torch's version of CUDA does not matter.
+    cpp_extension._check_cuda_version = lambda *_: None
     extension = cpp_extension.CUDAExtension(
         sources=sources("*.cpp", "*.cu"), define_macros=[("FUSED_OPS_WITH_CUDA", None)], **options
     )
-    extension.extra_compile_args["nvcc"] += architecture_flags()
+    flags = release_flags(toolkit) if kind == "release" else local_flags()
+    targets = " ".join(flag.split(",code=")[1] for flag in flags if ",code=" in flag)
+    flags.append('-DFUSED_OPS_CUDA_BUILD="CUDA {}.{} for {}"'.format(*toolkit.version, targets))
+    extension.extra_compile_args["nvcc"] = [*NVCC_FLAGS, *flags]
     # Without libtorch_cuda and a shared CUDA runtime, the library loads beside any PyTorch build.
     extension.libraries = ["torch_cpu", "cudart_static", "dl", "rt", "pthread"]
+    extension.library_dirs += map(str, toolkit.home.glob("targets/*/lib"))  # As conda lays it out.
     return extension
 
 
-setup(
-    ext_modules=[make_extension()],
-    cmdclass={"build_ext": cpp_extension.BuildExtension},
-    # Always ask ninja: unlike setuptools, it notices changed headers and flags.
-    options={"bdist_wheel": {"py_limited_api": "cp310"}, "build_ext": {"force": True}},
-)
+def main() -> None:
+    if torch.__version__ < "2.11" and not torch.__version__.startswith("2.11"):
+        sys.exit(
+            f"fused_ops needs torch 2.11 or later, but found {torch.__version__}. "
+            "Run: pip install --upgrade torch"
+        )
+    kind = os.environ.get("FUSED_OPS_BUILD", "local")
+    if kind not in ("local", "release", "asan"):
+        sys.exit(f"fused_ops: FUSED_OPS_BUILD must be local, release or asan, but got {kind!r}.")
+    toolkit = None if kind == "asan" else find_toolkit()
+    tag = ""
+    if kind == "release":
+        if toolkit is None:
+            sys.exit("fused_ops: a release needs nvcc. Put it on the PATH, or set CUDA_HOME.")
+        tag = f"+cu{toolkit.version[0]}"
+    setup(
+        ext_modules=[make_extension(kind, toolkit)],
+        cmdclass={"build_ext": cpp_extension.BuildExtension},
+        options={
+            "build": {"build_base": f"build/{kind}{tag}"},
+            # Always ask ninja: unlike setuptools, it notices changed headers and flags.
+            "build_ext": {"force": True},
+            "bdist_wheel": {"py_limited_api": "cp310"},
+            "egg_info": {"tag_build": tag},
+        },
+    )
+
+
+if __name__ == "__main__":
+    main()

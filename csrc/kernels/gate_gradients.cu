@@ -31,12 +31,16 @@ struct StripWork {
   }
 };
 
+// Hopper's memory gains from a third block on a multiprocessor. On sm_120 that would spill.
+template <int kWidth, class T>
+constexpr int kResidentStripBlocks =
+    kIsHopperCode && sizeof(T) < 8 && kWidth * sizeof(T) == kPackBytes ? 3 : 2;
+
 // A block takes a warp's width of packs from each row of one strip.
 template <int kWidth, class T, class Activation>
-__global__ __launch_bounds__(
-    kSumThreads, sizeof(T) < 8 && kWidth * sizeof(T) == kPackBytes
-                     ? 3
-                     : 2) void gate_gradients_kernel(const __grid_constant__ StripWork<T> work) {
+__global__
+__launch_bounds__(kSumThreads, kResidentStripBlocks<kWidth, T>) void gate_gradients_kernel(
+    const __grid_constant__ StripWork<T> work) {
   using R = RealOf<T>;
   using Operands = StripOperands<T>;
   constexpr int kBatch = kWidth == Operands::kWidest ? 1 : 4;  // Narrow packs need company.

@@ -6,6 +6,12 @@
 
 namespace fused_ops::cuda {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kIsHopperCode = true;
+#else
+constexpr bool kIsHopperCode = false;
+#endif
+
 // Every kernel must call this before it reads or writes global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

@@ -1,6 +1,5 @@
 #include <array>
 #include <mutex>
-#include <set>
 #include <stdexcept>
 
 #include "kernels/launch.cuh"
@@ -28,13 +27,19 @@ std::string advice(cudaError_t status) {
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction: {
       const int device = current_device();
-      return ". Rebuild fused_ops with TORCH_CUDA_ARCH_LIST=" +
-             std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, device)) + "." +
-             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, device));
+      const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
+      const int minor = attribute(cudaDevAttrComputeCapabilityMinor, device);
+      const bool before_turing = 10 * major + minor < 75;  // CUDA 13 has dropped those.
+      return ". Install fused_ops from source with TORCH_CUDA_ARCH_LIST=" + std::to_string(major) +
+             "." + std::to_string(minor) + (before_turing ? " and a CUDA 12 toolkit" : "");
     }
     case cudaErrorInsufficientDriver:
+    case cudaErrorCallRequiresNewerDriver:
+      return CUDART_VERSION >= 13000
+                 ? ". Update the NVIDIA driver to 580 or later, or install the +cu12 wheel"
+                 : ". Update the NVIDIA driver to 525 or later";
     case cudaErrorUnsupportedPtxVersion:
-      return ". Update the NVIDIA driver, or rebuild fused_ops with an older CUDA toolkit";
+      return ". Update the NVIDIA driver, or install fused_ops from source on this machine";
     default:
       return "";
   }
@@ -72,20 +77,13 @@ int current_device() {
   return device;
 }
 
-std::string build_description() {
-  std::string text = std::to_string(CUDART_VERSION / 1000) + "." +
-                     std::to_string(CUDART_VERSION % 1000 / 10) + " for";
-  // A set, since Hopper is listed twice in a build with its PTX.
-  for (int architecture : std::set{__CUDA_ARCH_LIST__})
-    text += " sm_" + std::to_string(architecture / 10);
-  return text;
-}
+std::string build_description() { return FUSED_OPS_CUDA_BUILD; }
 
 void check(int status) {
   const auto error = static_cast<cudaError_t>(status);
   if (error == cudaSuccess) return;
   cudaGetLastError();  // Clears it, so that the next call starts clean.
-  throw std::runtime_error("fused_ops (CUDA " + build_description() +
+  throw std::runtime_error("fused_ops (" + build_description() +
                            "): CUDA error: " + cudaGetErrorString(error) + advice(error));
 }
 

@@ -18,7 +18,7 @@ const DeviceInfo& device_info(int device);
 
 int current_device();
 
-// The toolkit and the architectures of this build, such as "13.0 for sm_80 sm_90".
+// The toolkit and the targets, from setup.py. For example "CUDA 13.0 for sm_80 compute_80".
 std::string build_description();
 
 // Throws unless `status`, a cudaError_t, is success.

@@ -1,6 +1,8 @@
 // The linear operators' forward.
 #include "kernels/linear.h"
 
+#include <utility>
+
 #include "kernels/gated.h"
 #include "ops/ops.h"
 #include "ops/projections.h"
@@ -41,72 +43,76 @@ Tensor gated_product(const Tensor& x, Projections& projections, int activation, 
   return result;
 }
 
-// The result, then gate and value if it `keeps` them.
-std::tuple<Tensor, OptionalTensor, OptionalTensor> run_mlp(const Tensor& x, Layer gate, Layer value,
-                                                           Layer out, Text activation, bool keeps) {
-  const Checks checks("gated_mlp");
+// These return the result, then the projections, which hold values if it `keeps` them.
+std::tuple<Tensor, OptionalTensor> run_packed(const Tensor& x, Layer layer, Text activation,
+                                              Text gate, bool keeps) {
+  const Checks checks("linear_glu");
+  const int index = check_input(checks, x, activation);
+  PackedProjection projection(checks, x, layer, gate);
+  Tensor result = gated_product(x, projection, index, keeps);
+  return {std::move(result), std::move(projection.packed)};
+}
+
+// Without `out`, the result is the product.
+std::tuple<Tensor, OptionalTensor, OptionalTensor> run_separate(const Tensor& x, Layer gate,
+                                                                Layer value,
+                                                                std::optional<Layer> out,
+                                                                Text activation, bool keeps) {
+  const Checks checks(out ? "gated_mlp" : "linear_act_mul");
   const int index = check_input(checks, x, activation);
   SeparateProjections both(checks, x, gate, value);
-  const int64_t outputs = out.check(checks, x, both.width());
-  const Tensor product = gated_product(x, both, index, keeps);
+  const int64_t outputs = out ? out->check(checks, x, both.width()) : 0;
+  Tensor result = gated_product(x, both, index, keeps);
   if (!keeps) both.gate.reset(), both.value.reset();
-  Tensor result = empty_rows(x, outputs);
-  project(product, out.weight, out.bias, result);
+  if (out) {
+    const Tensor product = std::exchange(result, empty_rows(x, outputs));
+    aten_linear(as_rows(product), out->weight, out->bias, as_rows(result));
+  }
   return {std::move(result), std::move(both.gate), std::move(both.value)};
 }
 
 }  // namespace
 
 Tensor linear_glu(Tensor x, Tensor weight, OptionalTensor bias, Text activation, Text gate) {
-  const Checks checks("linear_glu");
-  const int index = check_input(checks, x, activation);
-  PackedProjection projection(checks, x, {"", weight, bias}, gate);
-  return gated_product(x, projection, index, /*keeps=*/false);
+  return std::get<0>(run_packed(x, {"", weight, bias}, activation, gate, /*keeps=*/false));
 }
 
 std::tuple<Tensor, Tensor> linear_glu_training(Tensor x, Tensor weight, OptionalTensor bias,
                                                Text activation, Text gate) {
-  const Checks checks("linear_glu");
-  const int index = check_input(checks, x, activation);
-  PackedProjection projection(checks, x, {"", weight, bias}, gate);
-  Tensor result = gated_product(x, projection, index, /*keeps=*/true);
-  return {std::move(result), std::move(*projection.packed)};
+  auto [result, packed] = run_packed(x, {"", weight, bias}, activation, gate, /*keeps=*/true);
+  return {std::move(result), std::move(*packed)};
 }
 
 Tensor linear_act_mul(Tensor x, Tensor gate_weight, Tensor value_weight, OptionalTensor gate_bias,
                       OptionalTensor value_bias, Text activation) {
-  const Checks checks("linear_act_mul");
-  const int index = check_input(checks, x, activation);
-  SeparateProjections both(checks, x, {"gate_", gate_weight, gate_bias},
-                           {"value_", value_weight, value_bias});
-  return gated_product(x, both, index, /*keeps=*/false);
+  return std::get<0>(run_separate(x, {"gate_", gate_weight, gate_bias},
+                                  {"value_", value_weight, value_bias}, std::nullopt, activation,
+                                  /*keeps=*/false));
 }
 
 ThreeTensors linear_act_mul_training(Tensor x, Tensor gate_weight, Tensor value_weight,
                                      OptionalTensor gate_bias, OptionalTensor value_bias,
                                      Text activation) {
-  const Checks checks("linear_act_mul");
-  const int index = check_input(checks, x, activation);
-  SeparateProjections both(checks, x, {"gate_", gate_weight, gate_bias},
-                           {"value_", value_weight, value_bias});
-  Tensor result = gated_product(x, both, index, /*keeps=*/true);
-  return {std::move(result), std::move(*both.gate), std::move(*both.value)};
+  auto [result, gate, value] =
+      run_separate(x, {"gate_", gate_weight, gate_bias}, {"value_", value_weight, value_bias},
+                   std::nullopt, activation, /*keeps=*/true);
+  return {std::move(result), std::move(*gate), std::move(*value)};
 }
 
 Tensor gated_mlp(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight,
                  Text activation, OptionalTensor gate_bias, OptionalTensor value_bias,
                  OptionalTensor out_bias) {
-  return std::get<0>(run_mlp(x, {"gate_", gate_weight, gate_bias},
-                             {"value_", value_weight, value_bias}, {"out_", out_weight, out_bias},
-                             activation, /*keeps=*/false));
+  return std::get<0>(
+      run_separate(x, {"gate_", gate_weight, gate_bias}, {"value_", value_weight, value_bias},
+                   Layer{"out_", out_weight, out_bias}, activation, /*keeps=*/false));
 }
 
 ThreeTensors gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weight,
                                 Tensor out_weight, Text activation, OptionalTensor gate_bias,
                                 OptionalTensor value_bias, OptionalTensor out_bias) {
   auto [result, gate, value] =
-      run_mlp(x, {"gate_", gate_weight, gate_bias}, {"value_", value_weight, value_bias},
-              {"out_", out_weight, out_bias}, activation, /*keeps=*/true);
+      run_separate(x, {"gate_", gate_weight, gate_bias}, {"value_", value_weight, value_bias},
+                   Layer{"out_", out_weight, out_bias}, activation, /*keeps=*/true);
   return {std::move(result), std::move(*gate), std::move(*value)};
 }
 

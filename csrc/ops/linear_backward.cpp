@@ -83,7 +83,7 @@ ThreeTensors gated_linear_backward(Tensor grad, OptionalTensor out_weight, Tenso
   if (out_weight && !fused) {
     // The product will take its own gradient's place, which spares a tensor.
     Tensor product_grad = needs_product ? as_rows(product) : empty_rows(gate, width);
-    project(grad, transposed(*out_weight), std::nullopt, product_grad);
+    aten_linear(grad, transposed(*out_weight), std::nullopt, product_grad);
     grad = std::move(product_grad);
   }
 

@@ -51,11 +51,6 @@ GateAndValue split_columns(const Matrix& packed, GatePart part) {
   return {halves.gate.transposed(), halves.value.transposed()};
 }
 
-void project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-             const Tensor& result) {
-  if (result.numel() > 0) aten_linear(as_rows(x), weight, bias, as_rows(result));
-}
-
 int hopper_multiprocessors([[maybe_unused]] Device device) {
 #ifdef FUSED_OPS_WITH_CUDA
   if (!device.is_cpu()) {

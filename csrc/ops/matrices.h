@@ -20,10 +20,6 @@ Matrix matrix_of(const OptionalTensor& tensor);
 GateAndValue split_rows(const Matrix& packed, GatePart part);
 GateAndValue split_columns(const Matrix& packed, GatePart part);
 
-// F.linear, into a tensor from empty_rows().
-void project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-             const Tensor& result);
-
 // What core/linear_plan.h needs to know about a device.
 int hopper_multiprocessors(Device device);
 

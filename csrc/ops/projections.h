@@ -62,7 +62,7 @@ class PackedProjection {
     return split_columns(matrix_of(packed.emplace(empty_rows(x, 2 * width()))), part_);
   }
 
-  void compute(const Tensor& x) const { project(x, layer_.weight, layer_.bias, *packed); }
+  void compute(const Tensor& x) const { aten_linear(x, layer_.weight, layer_.bias, *packed); }
 
   OptionalTensor packed;
 
@@ -94,8 +94,8 @@ class SeparateProjections {
   }
 
   void compute(const Tensor& x) const {
-    project(x, gate_.weight, gate_.bias, *gate);
-    project(x, value_.weight, value_.bias, *value);
+    aten_linear(x, gate_.weight, gate_.bias, *gate);
+    aten_linear(x, value_.weight, value_.bias, *value);
   }
 
   OptionalTensor gate, value;

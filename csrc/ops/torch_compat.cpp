@@ -165,13 +165,15 @@ Tensor Tensor::alias(ShapeRef sizes, ShapeRef strides) const {
 
 void Tensor::fill(double value) { check(aoti_torch_aten_fill__Scalar(handle_.get(), value)); }
 
-void aten_linear(Tensor x, const Tensor& weight, const OptionalTensor& bias, Tensor result) {
+void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                 const Tensor& result) {
   namespace stable = torch::stable::detail;
+  if (result.numel() == 0) return;
   // The dispatcher takes over the handles that it gets.
   const auto share = [](const Tensor& t) { return t.alias(t.sizes(), t.view().strides).release(); };
-  StableIValue stack[] = {stable::from(std::move(x).release()), stable::from(share(weight)),
+  StableIValue stack[] = {stable::from(share(x)), stable::from(share(weight)),
                           stable::from(bias ? std::optional(share(*bias)) : std::nullopt),
-                          stable::from(std::move(result).release())};
+                          stable::from(share(result))};
   check(torch_call_dispatcher("aten::linear", "out", stack, TORCH_ABI_VERSION));
   aoti_torch_delete_tensor_object(stable::to<AtenTensorHandle>(stack[0]));
 }

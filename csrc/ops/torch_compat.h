@@ -83,7 +83,8 @@ class Tensor {
 using OptionalTensor = std::optional<Tensor>;
 
 // F.linear of a matrix, into `result`. Autocast does not touch it.
-void aten_linear(Tensor x, const Tensor& weight, const OptionalTensor& bias, Tensor result);
+void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                 const Tensor& result);
 
 // Makes a GPU current while it lives.
 class GpuScope {

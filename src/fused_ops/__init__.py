@@ -1,9 +1,12 @@
 """Fused PyTorch operators. Importing this package registers them under `torch.ops.fused_ops`."""
 
+# First, so that an old torch gets our message before another import trips over it.
+from fused_ops._library import build_info
+
+# isort: split
 from fused_ops import nn, reference
 from fused_ops._after_import import import_after as _import_after
 from fused_ops._explain import explain
-from fused_ops._library import build_info
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
 from fused_ops.masked import broadcast_mask

@@ -8,7 +8,7 @@ PATH = Path(__file__).with_name("_C.abi3.so")
 
 
 def _load() -> None:
-    if torch.__version__ < "2.11.0.dev0" and not torch.__version__.startswith("2.11"):
+    if torch.__version__ < "2.11" and not torch.__version__.startswith("2.11"):
         raise ImportError(
             f"fused_ops needs torch 2.11 or later, but found {torch.__version__}. "
             "Run: pip install --upgrade torch"
@@ -37,5 +37,5 @@ def build_info() -> str:
     """Which kernels this installation has, in one line."""
     cpu = f"CPU kernels ({torch.ops.fused_ops._cpu_build()})"
     if HAS_CUDA_KERNELS:
-        return f"{cpu} and CUDA kernels (CUDA {_CUDA_BUILD})"
+        return f"{cpu} and CUDA kernels ({_CUDA_BUILD})"
     return f"{cpu} only: it was built without nvcc"
