@@ -4,13 +4,16 @@ pytest-benchmark's statistics are those of our operator. The peers of the same r
 peak memory are in each benchmark's `extra_info`.
 """
 
+import importlib.metadata
 from collections.abc import Callable
-from statistics import mean, median
+from statistics import mean, median, quantiles
 from typing import Any
 
 import pytest
 import torch
 from timing import Timer
+
+import fused_ops
 
 # Ratios are the peer's time over ours. A tie is anything within 3%.
 Targets = dict[str, float]
@@ -41,13 +44,30 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         item.add_marker(pytest.mark.benchmark(timer=stopwatch, group=item.name.split("[")[0]))
 
 
-def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
-    machine_info["fused_ops"] = _machine()
+def pytest_benchmark_update_machine_info(
+    config: pytest.Config, machine_info: dict[str, Any]
+) -> None:
+    switches = [f"--{n}" for n in ("sweep", "models", "compile-cpu") if config.getoption(f"--{n}")]
+    arguments = " ".join([*switches, f"--rounds {config.getoption('rounds')}"])
+    machine_info["fused_ops"] = _machine() | {"command": f'make bench ARGS="{arguments}"'}
 
 
-def _machine() -> str:
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    return f"{card}, {torch.get_num_threads()} CPU threads, torch {torch.__version__}"
+def _machine() -> dict[str, Any]:
+    return {
+        "card": torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU",
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "version": importlib.metadata.version("fused_ops"),
+        "build": fused_ops.build_info(),
+    }
+
+
+def _standard_error(values: list[float]) -> float:
+    """Of their median, from their quartiles, which a few slow rounds do not move."""
+    if len(values) < 2:
+        return 0
+    low, _, high = quantiles(values)
+    return 0.93 * (high - low) / len(values) ** 0.5
 
 
 @pytest.fixture
@@ -57,23 +77,28 @@ def compare(benchmark: Any, request: pytest.FixtureRequest) -> Compare:
         targets: Targets,
         ceiling: float | None = None,
         peaks: dict[str, int] | None = None,
+        effort: int = 1,
     ) -> None:
-        samples: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in timers}
+        """`effort` multiplies the rounds, for cases with noisy timers."""
+        rounds: list[dict[str, float]] = []
 
         def one_round() -> None:
-            for direction, order in enumerate((list(timers), reversed(timers))):
-                for name in order:
-                    samples[name][direction].append(timers[name]())
-            Stopwatch.now += mean(times[-1] for times in samples["ours"])
+            there = {name: timer() for name, timer in timers.items()}
+            back = {name: timer() for name, timer in reversed(timers.items())}
+            times = {name: mean([there[name], back[name]]) for name in timers}
+            rounds.append(times | ({} if ceiling is None else {"ceiling": ceiling}))
+            Stopwatch.now += times["ours"]
 
-        benchmark.pedantic(one_round, rounds=request.config.getoption("rounds"), warmup_rounds=1)
-        seconds = {name: mean(median(t[1:]) for t in both) for name, both in samples.items()}
-        if ceiling is not None:
-            seconds["ceiling"] = ceiling
-        ratios = {name: time / seconds["ours"] for name, time in seconds.items() if name != "ours"}
+        count = effort * request.config.getoption("rounds")
+        benchmark.pedantic(one_round, rounds=count, warmup_rounds=1)
+        del rounds[:-count]
+        # Dividing within each round cancels the drift of clocks and of the host's load.
+        peers = [name for name in rounds[0] if name != "ours"]
+        ratios = {name: [times[name] / times["ours"] for times in rounds] for name in peers}
         benchmark.extra_info.update(
-            microseconds={name: 1e6 * time for name, time in seconds.items()},
-            ratios=ratios,
+            microseconds={name: 1e6 * median(t[name] for t in rounds) for name in rounds[0]},
+            ratios={name: median(values) for name, values in ratios.items()},
+            errors={name: _standard_error(values) for name, values in ratios.items()},
             targets={name: target for name, target in targets.items() if name in ratios},
             peak_bytes=peaks or {},
         )
@@ -83,13 +108,15 @@ def compare(benchmark: Any, request: pytest.FixtureRequest) -> Compare:
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    terminalreporter.section(f"µs, and each peer's time over ours ({_machine()})")
+    place = "{card}, {threads} CPU threads, torch {torch}".format(**_machine())
+    terminalreporter.section(f"µs, and each peer's time over ours ({place})")
     for title, row in _rows:
         cells = [f"ours {row['microseconds']['ours']:.2f}"]
         for name, ratio in row["ratios"].items():
             target = row["targets"].get(name, 0)
             verdict = f", SHORT of {target:.3g}" if ratio < target else ""
-            cells.append(f"{name} {row['microseconds'][name]:.2f} ({ratio:.3f}×{verdict})")
+            figure = f"{ratio:.3f}× ± {row['errors'][name]:.3f}"
+            cells.append(f"{name} {row['microseconds'][name]:.2f} ({figure}{verdict})")
         if row["peak_bytes"]:
             cells.append("MiB " + "/".join(f"{n / 2**20:.0f}" for n in row["peak_bytes"].values()))
         terminalreporter.write_line(f"{title}: {' | '.join(cells)}")

@@ -58,7 +58,8 @@ def test_model(
 
     steps = {name: partial(step, model, module) for name, module in modules.items()}
     compare(
-        {name: wall_timer(run, inputs, calls=3, to_the_end=True) for name, run in steps.items()},
+        {name: wall_timer(run, inputs, calls=1, to_the_end=True) for name, run in steps.items()},
         {"unpatched": 0.97} if on_gpu else {},
         peaks={name: peak_bytes(run, inputs) for name, run in steps.items()},
+        effort=8 if on_gpu else 1,  # Most steps wait for the host, whose speed wanders.
     )
