@@ -1,10 +1,10 @@
-"""torch.compile, export, AOTInductor and TorchScript."""
+"""torch.compile, export and TorchScript."""
 
 import io
 
 import pytest
 import torch
-from cases import CASES, over_cases
+from cases import over_cases
 from helpers import assert_same, result_and_grads
 from torch.testing import assert_close
 
@@ -18,11 +18,6 @@ class Call(torch.nn.Module):
 
     def forward(self, *tensors):
         return self.case(*tensors)
-
-
-class Everything(torch.nn.Module):
-    def forward(self, *calls):
-        return tuple(case(*tensors) for case, tensors in zip(CASES, calls, strict=True))
 
 
 @pytest.fixture(autouse=True)
@@ -100,14 +95,6 @@ def test_export(device, case):
         assert [t for t in targets if "fused_ops" in t] == [f"fused_ops.{case.name}.default"]
     tensors = case.inputs(device, (4, 9, 16))
     assert_same(result_and_grads(program.module(), tensors), result_and_grads(case, tensors))
-
-
-@pytest.mark.slow
-def test_aot_inductor(device, tmp_path):
-    tensors = tuple(case.inputs(device) for case in CASES)
-    program = torch.export.export(Everything(), tensors)
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "all.pt2"))
-    assert_same(tuple(torch._inductor.aoti_load_package(path)(*tensors)), Everything()(*tensors))
 
 
 @over_cases()

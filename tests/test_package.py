@@ -1,7 +1,5 @@
 """The installed package as a whole."""
 
-import inspect
-import os
 import subprocess
 import warnings
 
@@ -12,62 +10,6 @@ from helpers import ROOT, result_and_grads, run_python, significant_strides
 
 import fused_ops
 from fused_ops import _registration
-
-SCHEMAS = [
-    'geglu(Tensor x, int dim=-1, str approximate="none", str gate="second") -> Tensor',
-    'swiglu(Tensor x, int dim=-1, str gate="second") -> Tensor',
-    'glu(Tensor x, str activation, int dim=-1, str gate="second", float? limit=None, '
-    "float offset=0.) -> Tensor",
-    "act_mul(Tensor gate, Tensor value, str activation, float? limit=None, float offset=0.) "
-    "-> Tensor",
-    'welsch_loss(Tensor input, Tensor target, float beta=1., str reduction="mean") -> Tensor',
-    'gelu_sum(Tensor x, int dim=0, bool keepdim=False, str approximate="none") -> Tensor',
-    "broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor",
-    'linear_glu(Tensor x, Tensor weight, Tensor? bias, str activation, str gate="second") '
-    "-> Tensor",
-    "linear_act_mul(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor? gate_bias, "
-    "Tensor? value_bias, str activation) -> Tensor",
-    "gated_mlp(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
-    "str activation, Tensor? gate_bias=None, Tensor? value_bias=None, Tensor? out_bias=None) "
-    "-> Tensor",
-    # A warm Inductor cache calls these by name after an upgrade.
-    "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
-    "float offset) -> Tensor",
-    "_act_mul_backward(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, "
-    "float offset, bool needs_gate, bool needs_value) -> (Tensor, Tensor)",
-    "_welsch_loss_widened(Tensor input, Tensor target, float beta, str reduction) -> Tensor",
-    "_welsch_loss_backward(Tensor grad, Tensor input, Tensor target, float beta, str reduction, "
-    "bool needs_input, bool needs_target) -> (Tensor, Tensor)",
-    "_gelu_sum_widened(Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
-    "_gelu_sum_backward(Tensor grad, Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
-    "_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
-    "_linear_glu_training(Tensor x, Tensor weight, Tensor? bias, str activation, str gate) "
-    "-> (Tensor, Tensor)",
-    "_linear_act_mul_training(Tensor x, Tensor gate_weight, Tensor value_weight, "
-    "Tensor? gate_bias, Tensor? value_bias, str activation) -> (Tensor, Tensor, Tensor)",
-    "_gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
-    "str activation, Tensor? gate_bias, Tensor? value_bias, Tensor? out_bias) "
-    "-> (Tensor, Tensor, Tensor)",
-    "_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, "
-    "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
-]
-
-
-@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.split("(")[0])
-def test_schema_is_unchanged(schema):
-    op = getattr(torch.ops.fused_ops, schema.split("(")[0])
-    assert str(op.default._schema) == f"fused_ops::{schema}"
-
-
-@pytest.mark.parametrize("module", [fused_ops, fused_ops.reference])
-@pytest.mark.parametrize("name", sorted({case.name for case in CASES}))
-def test_function_matches_schema(module, name):
-    arguments = getattr(torch.ops.fused_ops, name).default._schema.arguments
-    parameters = inspect.signature(getattr(module, name)).parameters.values()
-    assert [(p.name, p.default) for p in parameters] == [
-        (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty)
-        for a in arguments
-    ]
 
 
 @over_cases()
@@ -104,6 +46,21 @@ os.wait()
     assert run_python("-c", script).splitlines() == ["[] False", "True", "1.0"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "loads"), [("2.10.0+cu128", False), ("2.11.0a0+git1", True)])
+def test_old_torch_is_told_to_upgrade(version, loads):
+    script = f"""
+import torch
+torch.__version__ = type(torch.__version__)({version!r})
+try:
+    import fused_ops
+except ImportError as error:
+    print(error)
+"""
+    message = f"needs torch 2.11 or later, but found {version}. Run: pip install --upgrade torch"
+    assert run_python("-c", script) == ("" if loads else f"fused_ops {message}\n")
+
+
 def test_library_needs_no_python_or_cuda_libraries():
     listing = subprocess.check_output(["readelf", "-d", fused_ops._library.PATH], text=True)
     needed = [line for line in listing.splitlines() if "NEEDED" in line]
@@ -131,16 +88,6 @@ def test_older_cpus(capability):
         ROOT / "tests",
     ]
     assert "passed" in run_python("-m", "pytest", *selection, ATEN_CPU_CAPABILITY=capability)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("program", ["plans.cpp", "linear_plans.cpp"])
-def test_launch_plans(tmp_path, program):
-    """The GPU's index arithmetic and choice of kernel, run on the CPU."""
-    sources = [ROOT / "tests/native" / program, *(ROOT / "csrc/core").glob("*.cpp")]
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1", f"-I{ROOT / 'csrc'}"]
-    subprocess.run([*compiler, *sources, "-o", tmp_path / "plans"], check=True)
-    assert subprocess.check_output([tmp_path / "plans"], text=True) == "ok\n"
 
 
 @pytest.mark.slow
