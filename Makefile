@@ -78,11 +78,11 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	@$(BIN)/clang-format --dry-run --Werror $(CSRC)
 
 format: $(VENV)/.lint
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(CSRC)
+	@$(BIN)/clang-format -i $(CSRC)
 
 polynomials: $(VENV)/.lint
 	$(BIN)/python tools/fit_polynomials.py
