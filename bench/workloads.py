@@ -25,6 +25,7 @@ class Workload:
     extras: Callable[[str], list[Tensor]] = lambda device: []  # Arguments without gradients.
     rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
     weights: list[tuple[int, ...]] = field(default_factory=list)  # The shapes of parameters.
+    is_linear: bool = False  # Then the backward does not read the inputs.
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -44,7 +45,9 @@ class Workload:
         """Forward reads the inputs and writes the result. Backward reads both, and writes grads."""
         tensors = inputs[:-1] if self.training else inputs
         read, written = sum(tensor.nbytes for tensor in tensors), self.ours(*tensors).nbytes
-        return 3 * read + 2 * written if self.training else read + written
+        if not self.training:
+            return read + written
+        return (2 if self.is_linear else 3) * read + 2 * written
 
     def contenders(self, device: str, compiled: bool = True) -> dict[str, Callable[..., object]]:
         formulas = {"ours": self.ours, "eager": self.plain}
@@ -144,6 +147,7 @@ def broadcast_mask(
         dtype,
         training,
         extras=lambda device: [torch.rand(shape[1:], device=device) < 0.5],
+        is_linear=True,
     )
 
 

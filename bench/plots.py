@@ -1,0 +1,88 @@
+"""The manual's plots."""
+
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from results import Results
+from tables import MODELS, STEPS
+
+OURS, PEER = "#1769aa", "#b8bec6"
+
+HEADLINES = {
+    "linear_glu 32768x320x1280 bfloat16": "linear_glu, Stable Diffusion 1.5 layer",
+    "linear_glu 4096x2048x16384 bfloat16": "linear_glu, Gemma 2B layer",
+    "linear_glu 8192x4096x14336 bfloat16": "linear_glu, Llama 8B layer",
+    "gated_mlp 16384x768x1152 bfloat16 +backward": "gated_mlp, ModernBERT layer, with backward",
+    "geglu 32768x1280 bfloat16": "geglu 32768×1280",
+    "geglu 32768x1280 bfloat16 +backward": "geglu 32768×1280, with backward",
+    "welsch_loss 32x64x56x56 float32": "welsch_loss 32×64×56×56, float32",
+    "gelu_sum 65536x512 dim 0 bfloat16": "gelu_sum 65536×512",
+    "broadcast_mask 16384x4096 float32": "broadcast_mask 16384×4096, float32",
+}
+
+
+def _paired_bars(axes: Axes, labels: list[str], series: dict[str, list[float]], form: str) -> None:
+    for (name, values), shift, colour in zip(
+        series.items(), (-0.2, 0.2), (OURS, PEER), strict=True
+    ):
+        bars = axes.barh(
+            [i + shift for i in range(len(values))], values, 0.4, color=colour, label=name
+        )
+        axes.bar_label(bars, fmt=form, padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.margins(x=0.15)
+    axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def operators(saved: Results) -> Figure:
+    ratios = [saved.group("device")[name]["ratios"] for name in HEADLINES]
+    series = {
+        "fused_ops": [ratio["eager"] for ratio in ratios],
+        "torch.compile": [ratio["eager"] / ratio["compile"] for ratio in ratios],
+    }
+    figure = Figure((8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    _paired_bars(axes, list(HEADLINES.values()), series, "{:.2f}×")
+    axes.set_xlabel("Speed-up over eager PyTorch; bfloat16 unless marked")
+    axes.legend(frameon=False)
+    return figure
+
+
+def models(saved: Results) -> Figure:
+    keys = [(model, step) for model in MODELS for step in STEPS]
+    cases = {
+        mode: [saved.group("model")[f"{model}-{step}-{mode}"] for model, step in keys]
+        for mode in ("eager", "compiled")
+    }
+    speeds = {mode: [case["ratios"]["unpatched"] for case in cases[mode]] for mode in cases}
+    peaks = {
+        mode: [case["peak_bytes"]["ours"] / case["peak_bytes"]["unpatched"] for case in cases[mode]]
+        for mode in cases
+    }
+    figure = Figure((8, 4), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    labels = [f"{MODELS[model]}, {STEPS[step]}" for model, step in keys]
+    _paired_bars(left, labels, speeds, "{:.2f}×")
+    _paired_bars(right, labels, peaks, "{:.0%}")
+    left.set_xlabel("Speed, patched over unpatched")
+    right.set_xlabel("Peak memory, patched over unpatched")
+    figure.legend(
+        *left.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=2
+    )
+    return figure
+
+
+def draw(saved: Results, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    # Text stays text, and a fixed salt keeps an unchanged plot's file unchanged.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}):
+        for plot in (operators, models):
+            figure = plot(saved)
+            figure.suptitle("{card}, torch {torch}".format(**saved.machine))
+            figure.savefig(
+                folder / f"{plot.__name__}.svg", metadata={"Date": None, "Creator": None}
+            )
