@@ -56,6 +56,19 @@ def casts_if_needed(s, x):
     return s.out(product)
 
 
+def spares_apple_gpus(s, x):
+    """As diffusers' GEGLU does, up to version 0.41."""
+    value, gate = s.packed(x).chunk(2, dim=-1)
+    if gate.device.type == "mps" and os.getenv("OLD_MACOS"):
+        return value * F.gelu(gate.float()).to(gate.dtype)
+    return value * F.gelu(gate) if value.device.type != "mps" else value
+
+
+def differs_by_device(s, x):
+    value, gate = s.packed(x).chunk(2, dim=-1)
+    return value * (F.relu(gate) if gate.device.type == "cpu" else F.gelu(gate))
+
+
 def reuses_gate(s, x):
     gate = s.a(x)
     return s.out(s.act(gate) * s.b(x) + gate)
@@ -103,6 +116,8 @@ GATED = {
     "clamped": (clamped, {}, "glu"),
     "checks_its_input": (checks_its_input, {}, "linear_act_mul"),
     "casts_if_needed": (casts_if_needed, {}, "linear_act_mul"),
+    "spares_apple_gpus": (spares_apple_gpus, {}, "linear_glu"),
+    "differs_by_device": (differs_by_device, {}, "act_mul"),
     "reuses_gate": (reuses_gate, {}, "act_mul"),
     "reuses_product": (reuses_product, {}, "linear_act_mul"),
 }

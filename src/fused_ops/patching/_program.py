@@ -113,6 +113,17 @@ def walk(block: Sequence[Step]) -> Iterator[Step]:
             yield from walk(inner)
 
 
+def drop_unused_attributes(block: list[Step], read_later: set[Step]) -> None:
+    """A look at a tensor's device, say, would keep that tensor from being fused away."""
+    for step in reversed(list(block)):
+        for inner in step.blocks:
+            drop_unused_attributes(inner, read_later)
+        if step.kind == Kind.ATTRIBUTE and step not in read_later:
+            block.remove(step)
+        else:
+            read_later.update(step.operands())
+
+
 def _names_read(block: Sequence[Step]) -> set[str]:
     operands = (operand for step in walk(block) for operand in step.operands())
     return {operand.name for operand in operands if operand.kind != Kind.ARGUMENT}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
+from torch.backends import mps
 
 from fused_ops.patching._program import Kind, Path, Step, UnsupportedError
 
@@ -73,11 +74,25 @@ def _recorder(function: Callable[..., Any], reflected: bool = False) -> Callable
     return method
 
 
+def _comparer(function: Callable[[Any, Any], bool]) -> Callable[[Symbol, Any], Any]:
+    """Many blocks hold a workaround for Apple's GPUs, which only torch for macOS can reach."""
+
+    def method(self: Symbol, other: Any) -> Any:
+        is_device_type = (self._step.kind, self._step.target) == (Kind.ATTRIBUTE, "type")
+        if is_device_type and type(other) is str and other == "mps" and not mps.is_built():
+            return function("another", other)
+        return self._tracer.record(Kind.FUNCTION, function, self, other)
+
+    return method
+
+
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
     setattr(Symbol, f"__{_name}__", _recorder(getattr(operator, f"__{_name}__")))
     setattr(Symbol, f"__i{_name}__", _recorder(getattr(operator, f"__i{_name}__")))
     setattr(Symbol, f"__r{_name}__", _recorder(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "invert", "getitem", "setitem"):
+for _name in ("eq", "ne"):
+    setattr(Symbol, f"__{_name}__", _comparer(getattr(operator, _name)))
+for _name in ("lt", "le", "gt", "ge", "neg", "invert", "getitem", "setitem"):
     setattr(Symbol, f"__{_name}__", _recorder(getattr(operator, _name)))
 
 

@@ -24,6 +24,7 @@ from fused_ops.patching._program import (
     Step,
     UnsupportedError,
     Writer,
+    drop_unused_attributes,
     leaves,
     map_leaves,
 )
@@ -111,6 +112,7 @@ class Tracer:
             )
 
         body = self._explore(run, [], [])
+        drop_unused_attributes(body, set())
         return Trace(list(self.guards), body)
 
     def _explore(
