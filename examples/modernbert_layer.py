@@ -65,8 +65,9 @@ def main() -> int:
             "plain PyTorch": plain,
             "geglu, eager": fused,
             "geglu, compiled": torch.compile(fused, fullgraph=True),
-            "geglu, scripted": torch.jit.script(fused),
         }
+        if hasattr(torch.jit, "script"):  # torch 2.16 has removed it.
+            modes["geglu, scripted"] = torch.jit.script(fused)
         errors = {}
         for mode, module in modes.items():
             results = zip(output_and_grads(module, x.to(dtype), grad.to(dtype)), exact, strict=True)

@@ -10,6 +10,18 @@ ROOT = Path(__file__).parent.parent
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has removed it from Python.
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
+
+
+def scripted(module):
+    """This and traced() give a list, which is empty without TorchScript."""
+    return [torch.jit.script(module)] if HAS_TORCHSCRIPT else []
+
+
+def traced(module, inputs):
+    return [torch.jit.trace(module, inputs)] if HAS_TORCHSCRIPT else []
+
 
 def over_dtypes(dtypes=FLOATS):
     return pytest.mark.parametrize("dtype", dtypes, ids=lambda d: str(d).removeprefix("torch."))

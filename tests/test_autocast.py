@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import over_cases
-from helpers import result_and_grads
+from helpers import result_and_grads, traced
 from torch.testing import assert_close
 
 
@@ -21,12 +21,12 @@ def test_same_in_every_mode(device, case):
     assert expected[0].dtype == (torch.float32 if widens else torch.bfloat16)
 
     torch.compiler.reset()
-    traced = torch.jit.trace(module, tensors)
+    traces = traced(module, tensors)
     exported = torch.export.export(module, tuple(tensors)).run_decompositions()
-    assert f"fused_ops::{case.name}(" in str(traced.graph)
+    assert all(f"fused_ops::{case.name}(" in str(trace.graph) for trace in traces)
     assert f"fused_ops.{case.name}." in str(exported.graph)
     for form in (
-        traced,
+        *traces,
         exported.module(),
         torch.compile(module, fullgraph=True, backend="aot_eager"),
     ):

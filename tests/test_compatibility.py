@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from cases import CASES
-from helpers import CalledOperators, result_and_grads
+from helpers import CalledOperators, needs_torchscript, result_and_grads
 from saved_models import SAVED
 from torch.testing import assert_close
 
@@ -76,7 +76,7 @@ def test_every_operator_is_pinned():
 
 
 LOADERS = {
-    "scripted.pt": torch.jit.load,
+    "scripted.pt": lambda path: torch.jit.load(path),
     "exported.pt2": lambda path: torch.export.load(path).module(),
     "pickled.pt": lambda path: torch.load(path, weights_only=False),
 }
@@ -84,7 +84,9 @@ over_releases = pytest.mark.parametrize("release", sorted(SAVED.iterdir()), ids=
 
 
 @over_releases
-@pytest.mark.parametrize("file", LOADERS)
+@pytest.mark.parametrize(
+    "file", [pytest.param("scripted.pt", marks=needs_torchscript), "exported.pt2", "pickled.pt"]
+)
 def test_saved_model_gives_its_results(release, file):
     x, *expected = torch.load(release / "results.pt")
     assert_close(result_and_grads(LOADERS[file](release / file), [x]), expected)

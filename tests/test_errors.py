@@ -134,6 +134,13 @@ def test_message(device, message):
     assert geglu(x).isfinite().all()
 
 
+def test_message_under_inference_mode(device):
+    """No Python of ours runs there, so the exception's type is torch's choice."""
+    kind = ValueError if torch.__version__ < "2.15" else (ValueError, RuntimeError)
+    with torch.inference_mode(), pytest.raises(kind, match="geglu: x must have an even size"):
+        geglu(torch.ones(5, device=device))
+
+
 @over_cases()
 def test_sparse_input(device, case):
     arguments = case.arguments(*case.inputs(device))
@@ -155,5 +162,5 @@ def test_freed_storage(device):
 
 def test_backward_checks_its_gradient(device):
     x = torch.ones(4, 6, device=device)
-    with pytest.raises(ValueError, match=r"grad must have shape \[4, 3\]"):
+    with pytest.raises((ValueError, RuntimeError), match=r"grad must have shape \[4, 3\]"):
         ops._glu_backward(x, x, "relu", -1, "first", None, 0.0)

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from cases import over_cases
-from helpers import assert_same, result_and_grads
+from helpers import assert_same, needs_torchscript, result_and_grads
 from torch.testing import assert_close
 
 import fused_ops
@@ -97,6 +97,7 @@ def test_export(device, case):
     assert_same(result_and_grads(program.module(), tensors), result_and_grads(case, tensors))
 
 
+@needs_torchscript
 @over_cases()
 def test_script(device, case):
     script = torch.jit.script(getattr(fused_ops, case.name))
@@ -113,6 +114,7 @@ def test_script(device, case):
         assert_same(result_and_grads(call, tensors), result_and_grads(case, tensors))
 
 
+@needs_torchscript
 @over_cases()
 def test_trace(device, case):
     script = torch.jit.trace(Call(case), case.inputs(device, requires_grad=True))

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Doubled, assert_same
+from helpers import Doubled, assert_same, scripted, traced
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
@@ -67,11 +67,11 @@ def test_every_form_is_fused(device, make):
     graphs = []
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
-    scripted, traced = torch.jit.script(module), torch.jit.trace(module, x)
+    scripts = [*scripted(module), *traced(module, x)]
     exported = torch.export.export(module, (x,)).run_decompositions()
-    for form in (compiled, scripted, traced, exported.module(), pickle.loads(pickle.dumps(module))):
+    for form in (compiled, *scripts, exported.module(), pickle.loads(pickle.dumps(module))):
         assert_same(result_and_parameter_grads(form, x), expected)
-    assert all(f"fused_ops::{name}(" in str(form.inlined_graph) for form in (scripted, traced))
+    assert all(f"fused_ops::{name}(" in str(form.inlined_graph) for form in scripts)
     assert all(f"fused_ops.{name}" in str(form.graph) for form in (graphs[0], exported))
 
 
@@ -112,12 +112,12 @@ def test_changes_to_a_child_take_effect(make, change):
 @over_modules
 def test_wrapped_child_is_scripted_and_compiled(make):
     module, x = make(), torch.randn(3, 16)
-    torch.jit.script(module)
+    scripted(module)
     wrap(module, next(module.named_children())[0])
     torch.compiler.reset()
     for form in (
         module,
-        torch.jit.script(module),
+        *scripted(module),
         torch.compile(module, fullgraph=True, backend="eager"),
     ):
         assert_close(form(x), plain(module, x))

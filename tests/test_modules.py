@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from helpers import assert_same
+from helpers import assert_same, scripted
 
 import fused_ops
 from fused_ops import nn
@@ -28,7 +28,7 @@ def test_module_is_its_function(device, module, arity, function):
     module = copy.deepcopy(module).to(device, torch.float16)
     tensors = [torch.randn(3, 4, device=device) for _ in range(arity)]
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    for form in (module, pickle.loads(pickle.dumps(module)), torch.jit.script(module), compiled):
+    for form in (module, pickle.loads(pickle.dumps(module)), *scripted(module), compiled):
         assert_same(form(*tensors), function(*tensors))
 
 

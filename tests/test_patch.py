@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 from blocks import Block, block, operators_in_same_call, run
-from helpers import CalledOperators, Doubled, assert_same
+from helpers import CalledOperators, Doubled, assert_same, scripted, traced
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -154,7 +154,9 @@ def test_packed_block_keeps_no_product_in_training(device, gate):
     assert patch(patched).operators == {"": "linear_glu, gated_mlp in training"}
     assert operators_in_same_call(patched, original, x) == {"gated_mlp"}
     assert operators_in_same_call(patched.eval(), original.eval(), x) == {"linear_glu"}
-    assert_close(run(torch.jit.trace(patched.train(), x), x), run(original.train(), x))
+    patched, original = patched.train(), original.train()
+    for trace in traced(patched, x):
+        assert_close(run(trace, x), run(original, x))
     patched.drop.p = original.drop.p = 0.5
     assert operators_in_same_call(patched, original, x) == {"linear_glu"}
     patched.drop.p = original.drop.p = 0
@@ -209,11 +211,11 @@ def test_graphs(device, patched, original, x):
     patched, original, x = patched.to(device), original.to(device), x.to(device)
     torch.compiler.reset()
     exported = torch.export.export(patched, (x,))
-    traced = torch.jit.trace(patched, x)
+    traces = traced(patched, x)
     assert "gated_mlp" in str(exported.graph)
-    assert "gated_mlp" in str(traced.inlined_graph)
+    assert all("gated_mlp" in str(trace.inlined_graph) for trace in traces)
     compiled = torch.compile(patched, fullgraph=True)
-    for form in (compiled, exported.module(), traced, torch.jit.script(patched)):
+    for form in (compiled, exported.module(), *traces, *scripted(patched)):
         assert_close(run(form, x), run(original, x))
 
     for model in (patched, original):

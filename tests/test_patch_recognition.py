@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from blocks import block, operators_in_same_call, run
+from helpers import needs_torchscript
 from torch import nn
 
 from fused_ops import patch
@@ -289,6 +290,7 @@ def test_forward_replaced_on_the_class():
     assert not operators_in_same_call(patched, original)
 
 
+@needs_torchscript
 def test_scripted_activation_is_skipped():
     module = block()
     module.act = torch.jit.script(nn.SiLU())

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from fused_ops._registration import Gradients, register_private
+from fused_ops._torch_private import fast_call
 from fused_ops.gated import act_mul
 from fused_ops.reference import halves
 
-_gate_gradients = torch.ops.fused_ops._gated_linear_backward.default
+_gate_gradients = fast_call(torch.ops.fused_ops._gated_linear_backward.default)
 
 
 def row_count(tensor: Tensor) -> int:
@@ -23,7 +24,7 @@ def row_count(tensor: Tensor) -> int:
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.reshape(row_count(tensor), tensor.shape[-1])
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
 
 
 def _bias_grads(sums: Tensor, needed: bool) -> Gradients:

@@ -32,7 +32,7 @@ class Operator:
     """(in_dims) to the result under vmap, with the batch as its first dimension."""
     linear: bool = False
     """Whether it is linear in its first argument, whose values the backward then does not get."""
-    training: Callable[..., Sequence[Tensor]] | None = None
+    training: private.Overload | None = None
     """Returns the result, then tensors that `backward` gets after the operator's arguments."""
 
 
@@ -57,14 +57,14 @@ def register(operator: Operator) -> None:
     torch.library.register_fake(op, with_defaults(lambda _, *a: operator.fake(*a)), lib=LIBRARY)
     torch.library.register_vmap(op, batched, lib=LIBRARY)
     LIBRARY.impl(op, with_defaults(_without_kernel), "CompositeExplicitAutograd")
-    function = _make_function(operator, op)
+    apply = private.fast_apply(_make_function(operator, op))
     rules = SUBCLASS_RULES.setdefault(operator.name, {})
 
     def record(_: Operator, *args: Any) -> Any:
         for arg in args if rules else ():
             if type(arg) in rules:
                 return rules[type(arg)](*args)
-        return function.apply(*args)
+        return apply(*args)
 
     kernel = _autograd_kernel(
         private.fast_call(op),
@@ -95,44 +95,59 @@ def _autograd_kernel(
     def kernel(*args: Any) -> Any:
         if in_func_transform() or has_tangent(args):
             return traceable(*args)
-        if any_requires_grad(*args) and is_grad_enabled():
-            return recorded(*args)
-        with below_autograd():
-            return call(*args)
+        try:
+            if any_requires_grad(*args) and is_grad_enabled():
+                return recorded(*args)
+            with below_autograd():
+                return call(*args)
+        except RuntimeError as error:
+            # torch 2.16 no longer turns the failed checks of csrc/ops into ValueErrors.
+            if str(error).startswith("fused_ops."):
+                raise ValueError(str(error)) from None
+            raise
 
     return kernel
 
 
 def _make_function(operator: Operator, op: private.Overload) -> Any:
+    # In a model this code runs from cold caches, where even a generator costs microseconds.
     call = private.fast_call(op)
+    training = operator.training and private.fast_call(operator.training)
 
     def forward(ctx: Any, *args: Any) -> Any:
         with private.below_autograd():
-            if operator.training and has_kernels(args[0]):
-                result, *extras = operator.training(*args)
+            if training and has_kernels(args[0]):
+                result, *extras = training(*args)
             else:
                 result, extras = call(*args), []
-        kept = (None if operator.linear else args[0], *args[1:], *extras)
-        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in kept))
-        ctx.options = [None if isinstance(arg, Tensor) else arg for arg in kept]
+        options = [None if operator.linear else args[0], *args[1:], *extras]
+        tensors: list[Tensor | None] = [None] * len(options)
+        for i, arg in enumerate(options):
+            if isinstance(arg, Tensor):
+                tensors[i], options[i] = arg, None
+        ctx.save_for_backward(*tensors)
+        ctx.options = options
         return result
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = zip(ctx.saved_tensors, ctx.options, strict=True)
-        args = [option if tensor is None else tensor for tensor, option in saved]
-        with private.without_autocast():  # The forward has settled the dtypes.
-            return gradients(ctx, grad, args)
-
-    def gradients(ctx: Any, grad: Tensor, args: list[Any]) -> tuple[Tensor | None, ...]:
+        args, needs = list(ctx.options), ctx.needs_input_grad
+        for i, tensor in enumerate(ctx.saved_tensors):
+            if tensor is not None:
+                args[i] = tensor
+        # The forward has settled the dtypes, so autocast must stay out.
         if torch.is_grad_enabled() or _is_transformed(grad, *args) or not has_kernels(grad):
             if operator.linear:  # Any point will do. Its gradient has the result's shape.
                 args[0] = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
                 args[0].requires_grad = True
             # What `training` saved has no history, so derivatives start again from the arguments.
-            del args[len(ctx.needs_input_grad) :]
-            return _differentiate(operator.reference, ctx.needs_input_grad, grad, args)
-        grads = operator.backward(ctx.needs_input_grad, grad, *args)
-        return tuple(grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+            with private.without_autocast():
+                return _differentiate(operator.reference, needs, grad, args[: len(needs)])
+        if private.is_any_autocast_enabled():
+            with private.without_autocast():
+                grads = operator.backward(needs, grad, *args)
+        else:
+            grads = operator.backward(needs, grad, *args)
+        return tuple([grads[i] if needed else None for i, needed in enumerate(needs)])
 
     # The class's name shows in `grad_fn` and in profiles.
     name = operator.name.title().replace("_", "")

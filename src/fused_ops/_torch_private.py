@@ -16,6 +16,7 @@ STAND_INS = (FakeTensor, FunctionalTensor)  # For plain tensors, while a graph i
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 in_func_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_tracing = torch._C._is_tracing
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # From `is_grads_batched=True`.
 
@@ -41,6 +42,12 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
 def fast_call(op: Overload) -> Callable[..., Any]:
     """The operator without its Python wrapper."""
     return op._op
+
+
+def fast_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its Python wrapper, which serves torch.func."""
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return apply
 
 
 def defaults(op: Overload) -> tuple[Any, ...]:

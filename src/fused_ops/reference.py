@@ -76,7 +76,7 @@ def halves(x: Tensor, dim: int, gate: str) -> tuple[Tensor, Tensor]:
     if gate == "even":
         first, second = x.unflatten(dim, (half, 2)).unbind(dim + 1)
     else:
-        first, second = x.unflatten(dim, (2, half)).unbind(dim)
+        first, second = x.split_with_sizes((half, half), dim)
     return (second, first) if gate == "second" else (first, second)
 
 
