@@ -46,7 +46,8 @@ def test_model(
     original = model.module.to(dtype).train(step is train)
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in model.inputs]
 
-    modules = {"ours": copy.deepcopy(original), "unpatched": original}
+    # All are copies, since Python reads a copy's attributes a little more slowly.
+    modules = {name: copy.deepcopy(original) for name in ("ours", "unpatched")}
     assert fused_ops.patch(modules["ours"]).patched
     if on_gpu and model.liger_patch and importlib.util.find_spec("liger_kernel"):
         modules["liger"] = copy.deepcopy(original)

@@ -12,7 +12,7 @@ from helpers import result_and_grads
 
 from fused_ops import explain
 
-GLU, INTERLEAVED, ACT_MUL, MLP = LINEAR_CASES
+GLU, _, ACT_MUL, MLP = LINEAR_CASES
 
 EAGER_ACTIVATIONS = {
     "gelu": F.gelu,
