@@ -9,6 +9,7 @@ from fused_ops._checks import FLOAT_DTYPES
 from fused_ops._plain_linear import is_plain_tensor, is_undisturbed, suit_fusion
 from fused_ops._registration import has_kernels
 from fused_ops._torch_private import parameters_of
+from fused_ops.reference import halves
 
 
 def is_same(value: Any, traced: Any) -> bool:
@@ -84,9 +85,8 @@ def packed_mlp(
     out_bias: Tensor | None,
 ) -> Tensor:
     """Unlike `linear_glu` and a layer, it does not keep the product for the backward."""
-    order = 1 if gate == "first" else -1
-    weights = weight.chunk(2)[::order]
-    biases = (None, None) if bias is None else bias.chunk(2)[::order]
+    weights = halves(weight, 0, gate)
+    biases = (None, None) if bias is None else halves(bias, 0, gate)
     result: Tensor = torch.ops.fused_ops.gated_mlp(
         x, *weights, out_weight, activation, *biases, out_bias
     )
