@@ -12,6 +12,8 @@ from fused_ops import geglu
 ops = torch.ops.fused_ops
 ACTIVATIONS = "'gelu', 'gelu_tanh', 'silu', 'quick_gelu', 'relu', 'sigmoid'"
 FLOATS = "must be float16, bfloat16, float32 or float64, but got"
+# Where no Python of ours runs, a failed check's type is torch's choice.
+RAW_ERROR = ValueError if torch.__version__ < "2.15" else (ValueError, RuntimeError)
 
 # Each call takes a float32 tensor of shape (4, 6).
 BAD_CALLS = {
@@ -135,9 +137,7 @@ def test_message(device, message):
 
 
 def test_message_under_inference_mode(device):
-    """No Python of ours runs there, so the exception's type is torch's choice."""
-    kind = ValueError if torch.__version__ < "2.15" else (ValueError, RuntimeError)
-    with torch.inference_mode(), pytest.raises(kind, match="geglu: x must have an even size"):
+    with torch.inference_mode(), pytest.raises(RAW_ERROR, match="geglu: x must have an even size"):
         geglu(torch.ones(5, device=device))
 
 
@@ -162,5 +162,5 @@ def test_freed_storage(device):
 
 def test_backward_checks_its_gradient(device):
     x = torch.ones(4, 6, device=device)
-    with pytest.raises((ValueError, RuntimeError), match=r"grad must have shape \[4, 3\]"):
+    with pytest.raises(RAW_ERROR, match=r"grad must have shape \[4, 3\]"):
         ops._glu_backward(x, x, "relu", -1, "first", None, 0.0)
