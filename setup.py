@@ -65,7 +65,7 @@ def find_toolkit() -> Toolkit | None:
 
 
 def release_flags(toolkit: Toolkit) -> list[str]:
-    """Cards that take the same paths through the source share its PTX, which halves the build."""
+    """Cards that take the same paths through the source share its PTX, which is compiled once."""
     blackwell = ["sm_100", "sm_120"] if toolkit.version >= (12, 8) else []
     targets = {
         "compute_75": ["sm_75"],

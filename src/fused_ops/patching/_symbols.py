@@ -75,7 +75,7 @@ def _recorder(function: Callable[..., Any], reflected: bool = False) -> Callable
 
 
 def _comparer(function: Callable[[Any, Any], bool]) -> Callable[[Symbol, Any], Any]:
-    """Many blocks hold a workaround for Apple's GPUs, which only torch for macOS can reach."""
+    """A block may hold a workaround for Apple's GPUs, which only torch for macOS can reach."""
 
     def method(self: Symbol, other: Any) -> Any:
         is_device_type = (self._step.kind, self._step.target) == (Kind.ATTRIBUTE, "type")
