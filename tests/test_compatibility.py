@@ -85,7 +85,8 @@ over_releases = pytest.mark.parametrize("release", sorted(SAVED.iterdir()), ids=
 
 @over_releases
 @pytest.mark.parametrize(
-    "file", [pytest.param("scripted.pt", marks=needs_torchscript), "exported.pt2", "pickled.pt"]
+    "file",
+    [pytest.param(f, marks=needs_torchscript if f == "scripted.pt" else ()) for f in LOADERS],
 )
 def test_saved_model_gives_its_results(release, file):
     x, *expected = torch.load(release / "results.pt")
