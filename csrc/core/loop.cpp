@@ -32,7 +32,8 @@ bool continues(const Axis& inner, const Axis& outer) {
 }  // namespace
 
 void simplify(Axes& axes) {
-  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
+  const auto is_single = [](const Axis& axis) { return axis.size == 1; };
+  axes.resize(std::remove_if(axes.begin(), axes.end(), is_single) - axes.begin());
   size_t last = 0;
   for (size_t i = 1; i < axes.size(); ++i) {
     if (continues(axes[last], axes[i])) {
@@ -54,14 +55,14 @@ int64_t element_count(const Axes& axes) {
   return count;
 }
 
-Loop make_loop(ShapeRef sizes, std::initializer_list<View> views, int leader) {
+Loop make_loop(ShapeRef sizes, const Views& views, int leader) {
   Loop loop;
   std::ranges::transform(views, loop.operands.begin(), &View::buffer);
-  loop.axes.reserve(sizes.size());
   for (size_t dim = sizes.size(); dim-- > 0;) {
-    Axis& axis = loop.axes.emplace_back(Axis{sizes[dim], {}});
+    Axis axis{sizes[dim], {}};
     std::ranges::transform(views, axis.strides.begin(),
                            [&](const View& view) { return broadcast_stride(view, sizes, dim); });
+    loop.axes.push_back(axis);
   }
   // As unsigned, stride - 1 sends the axes along which the leader repeats to the outside.
   insertion_sort(loop.axes, [&](const Axis& axis) { return uint64_t(axis.strides[leader] - 1); });
@@ -75,7 +76,7 @@ Loop slice(Loop loop, size_t axis, int64_t begin, int64_t end) {
     operand.data += begin * loop.axes[axis].strides[k] * operand.element_size;
   }
   loop.axes[axis].size = end - begin;
-  if (end - begin == 1 && loop.axes.size() > 1) loop.axes.erase(loop.axes.begin() + axis);
+  if (end - begin == 1 && loop.axes.size() > 1) loop.axes.erase(axis);
   return loop;
 }
 
@@ -88,7 +89,8 @@ bool is_broadcast(const View& view, ShapeRef sizes) {
 
 Shape dense_strides(ShapeRef sizes, std::initializer_list<View> views) {
   Shape inner_first(sizes.size());
-  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  std::iota(std::reverse_iterator(inner_first.end()), std::reverse_iterator(inner_first.begin()),
+            0);
   for (const View& view : views) {
     if (view.sizes.size() != sizes.size() || is_broadcast(view, sizes)) continue;
     insertion_sort(inner_first, [&](int64_t dim) { return view.strides[dim]; });

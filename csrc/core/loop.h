@@ -5,15 +5,15 @@
 #include <array>
 #include <initializer_list>
 #include <span>
-#include <vector>
 
+#include "core/small_vector.h"
 #include "core/types.h"
 
 namespace fused_ops {
 
 constexpr int kMaxOperands = 5;
 
-using Shape = std::vector<int64_t>;
+using Shape = SmallVector<int64_t, 6>;
 using ShapeRef = std::span<const int64_t>;
 using Offsets = std::array<int64_t, kMaxOperands>;
 
@@ -42,18 +42,34 @@ struct Axis {
   Offsets strides;
 };
 
-using Axes = std::vector<Axis>;  // Innermost first.
+using Axes = SmallVector<Axis, 4>;  // Innermost first.
 
 struct Loop {
   std::array<Buffer, kMaxOperands> operands;  // Inputs, then outputs.
   Axes axes;                                  // At least one.
 };
 
+// A list in braces, with an item for each operand of a Loop. A longer one does not compile.
+template <class T>
+struct OperandList {
+  std::array<T, kMaxOperands> items;
+  int size;
+
+  template <class... Items>
+    requires(sizeof...(Items) <= kMaxOperands)
+  OperandList(const Items&... given) : items{given...}, size(sizeof...(Items)) {}
+
+  const T* begin() const { return items.data(); }
+  const T* end() const { return items.data() + size; }
+};
+
+using Views = OperandList<View>;
+
 int64_t element_count(ShapeRef sizes);
 int64_t element_count(const Axes& axes);
 
 // Broadcasts the views to `sizes`, and walks the memory of view number `leader` in order.
-Loop make_loop(ShapeRef sizes, std::initializer_list<View> views, int leader);
+Loop make_loop(ShapeRef sizes, const Views& views, int leader);
 
 // Drops axes of size 1, and merges those that continue each other.
 void simplify(Axes& axes);
@@ -65,7 +81,7 @@ Loop slice(Loop loop, size_t axis, int64_t begin, int64_t end);
 bool is_broadcast(const View& view, ShapeRef sizes);
 
 // Strides of a new dense tensor whose dimensions lie in memory as those of the first view that is
-// not broadcast. src/fused_ops/_layout.py applies the same rule to fake tensors.
+// not broadcast. _dispatch/layout.py applies the same rule to fake tensors.
 Shape dense_strides(ShapeRef sizes, std::initializer_list<View> views);
 
 }  // namespace fused_ops

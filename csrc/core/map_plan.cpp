@@ -43,11 +43,11 @@ bool packs_into(const Loop& loop, int width) {
 
 void for_each_piece(const Loop& loop, int width, const std::function<void(const Loop&)>& visit) {
   const Axes& axes = loop.axes;
-  const auto cut = [&](Axes::const_iterator axis, int64_t at) {
+  const auto cut = [&](const Axis* axis, int64_t at) {
     for_each_piece(slice(loop, axis - axes.begin(), 0, at), width, visit);
     for_each_piece(slice(loop, axis - axes.begin(), at, axis->size), width, visit);
   };
-  const auto halve = [&](Axes::const_iterator axis) {
+  const auto halve = [&](const Axis* axis) {
     const int64_t half = axis->size / 2;
     cut(axis, half > width ? half / width * width : half);
   };

@@ -43,7 +43,7 @@ struct GateAndValue {
 };
 
 // Walks matrices of one shape along their rows.
-inline Loop loop_over(std::initializer_list<Matrix> matrices) {
+inline Loop loop_over(const OperandList<Matrix>& matrices) {
   Loop loop{{}, {{matrices.begin()->columns, {}}, {matrices.begin()->rows, {}}}};
   for (int k = 0; const Matrix& matrix : matrices) {
     loop.operands[k] = matrix.buffer;

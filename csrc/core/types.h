@@ -19,7 +19,23 @@
 
 namespace fused_ops {
 
-enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64, kBool, kOther };
+enum class DType { kOther, kBool, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+constexpr bool is_half(DType dtype) {
+  return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+constexpr bool is_floating(DType dtype) {
+  return is_half(dtype) || dtype == DType::kFloat32 || dtype == DType::kFloat64;
+}
+
+constexpr bool is_integer(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
+
+// The floating-point dtype that holds the values of both.
+constexpr DType promote(DType a, DType b) {
+  if (a == b) return a;
+  return a == DType::kFloat64 || b == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
 
 struct Half {
   uint16_t bits;
@@ -28,6 +44,17 @@ struct Half {
 struct BFloat16 {
   uint16_t bits;
 };
+
+// The dtype that is stored as a T.
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, Half>       ? DType::kFloat16
+                           : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                           : std::is_same_v<T, float>    ? DType::kFloat32
+                           : std::is_same_v<T, double>   ? DType::kFloat64
+                           : std::is_same_v<T, uint8_t>  ? DType::kBool
+                           : std::is_same_v<T, int32_t>  ? DType::kInt32
+                           : std::is_same_v<T, int64_t>  ? DType::kInt64
+                                                         : DType::kOther;
 
 // The accuracy that a result needs. 16-bit results use float arithmetic with shorter polynomials.
 enum class Precision { k16, k32, k64 };
@@ -66,15 +93,20 @@ void visit_type(Types<T...>, int index, Visitor&& visit) {
   }
 }
 
-// Calls visit<T>() with the storage type of a floating-point dtype.
-template <class Visitor>
-void visit_float(DType dtype, Visitor&& visit) {
-  visit_type(Types<Half, BFloat16, float, double>{}, static_cast<int>(dtype), visit);
+// Calls visit<T>() with the list's type that stores `dtype`.
+template <class... T, class Visitor>
+void visit_dtype(Types<T...> types, DType dtype, Visitor&& visit) {
+  int index = 0;
+  (void)((kDTypeOf<T> == dtype || (++index, false)) || ...);
+  visit_type(types, index, visit);
 }
 
-constexpr DType arithmetic_type(DType dtype) {
-  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+template <class Visitor>
+void visit_float(DType dtype, Visitor&& visit) {
+  visit_dtype(Types<Half, BFloat16, float, double>{}, dtype, visit);
 }
+
+constexpr DType arithmetic_type(DType dtype) { return promote(dtype, DType::kFloat32); }
 
 // Beside a tensor of dtype `main`, kernels take that dtype or the arithmetic's. This gives the one
 // that stands in for `wanted`.

@@ -1,6 +1,6 @@
-#include "kernels/gated.h"
+#include "api/gated.h"
 
-#include "cpu/map.h"
+#include "cpu/common/map.h"
 
 namespace fused_ops {
 

@@ -1,6 +1,6 @@
-#include "kernels/masked.h"
+#include "api/masked.h"
 
-#include "cpu/sum.h"
+#include "cpu/common/sum.h"
 #include "math/masked.h"
 
 namespace fused_ops {

@@ -1,6 +1,6 @@
-#include "kernels/welsch.h"
+#include "api/welsch.h"
 
-#include "cpu/sum.h"
+#include "cpu/common/sum.h"
 #include "math/welsch.h"
 
 namespace fused_ops {

@@ -1,5 +1,5 @@
-#include "kernels/masked.h"
-#include "kernels/sum.cuh"
+#include "api/masked.h"
+#include "kernels/common/sum.cuh"
 #include "math/masked.h"
 
 namespace fused_ops {

@@ -1,5 +1,5 @@
-#include "kernels/sum.cuh"
-#include "kernels/welsch.h"
+#include "api/welsch.h"
+#include "kernels/common/sum.cuh"
 #include "math/welsch.h"
 
 namespace fused_ops {

@@ -1,10 +1,13 @@
-#include "kernels/gated.h"
+#include "api/gated.h"
 
-#include "ops/gate_options.h"
-#include "ops/ops.h"
+#include "ops/common/gate_options.h"
+#include "shim/device.h"
+#include "shim/library.h"
 
 namespace fused_ops::ops {
 namespace {
+
+using Limit = std::optional<double>;
 
 math::GateOptions gate_options(const Checks& checks, Text activation, Limit limit, double offset) {
   math::GateOptions options{activation_index(checks, activation)};
@@ -82,8 +85,6 @@ Tensor packed_forward(const Checks& checks, const Tensor& x, Text activation, in
   return result;
 }
 
-}  // namespace
-
 Tensor geglu(Tensor x, int64_t dim, Text approximate, Text gate) {
   const Checks checks("geglu");
   const bool tanh = checks.approximation(approximate);
@@ -135,5 +136,27 @@ Gradients act_mul_backward(Tensor grad, Tensor gate, Tensor value, Text activati
                gate_grad.view_or_none(), value_grad.view_or_none(), options);
   return {std::move(gate_grad), std::move(value_grad)};
 }
+
+constexpr Binding kBindings[] = {
+    {R"(geglu(Tensor x, int dim=-1, str approximate="none", str gate="second") -> Tensor)",
+     boxed<geglu>},
+    {R"(swiglu(Tensor x, int dim=-1, str gate="second") -> Tensor)", boxed<swiglu>},
+    {R"(glu(Tensor x, str activation, int dim=-1, str gate="second", float? limit=None,
+            float offset=0.0) -> Tensor)",
+     boxed<glu>},
+    {"act_mul(Tensor gate, Tensor value, str activation, float? limit=None, float offset=0.0) -> "
+     "Tensor",
+     boxed<act_mul>},
+    {"_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, float "
+     "offset) -> Tensor",
+     boxed<glu_backward>},
+    {"_act_mul_backward(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, "
+     "float offset, bool needs_gate, bool needs_value) -> (Tensor, Tensor)",
+     boxed<act_mul_backward>},
+};
+
+}  // namespace
+
+extern constinit const Family kGated = kBindings;
 
 }  // namespace fused_ops::ops

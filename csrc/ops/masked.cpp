@@ -1,9 +1,10 @@
-#include "kernels/masked.h"
+#include "api/masked.h"
 
 #include <algorithm>
 
-#include "ops/checks.h"
-#include "ops/ops.h"
+#include "ops/common/checks.h"
+#include "shim/device.h"
+#include "shim/library.h"
 
 namespace fused_ops::ops {
 namespace {
@@ -40,8 +41,6 @@ void select(Device device, const View& if_set, const View& if_clear, const View&
   on_device(device, [&](auto backend) { select_bits(backend, loop); });
 }
 
-}  // namespace
-
 Tensor broadcast_mask(Tensor x, Tensor mask, int64_t src) {
   src = check_arguments(Checks("broadcast_mask"), x, mask, src);
   Tensor result = Tensor::empty_like(x);
@@ -65,5 +64,15 @@ Tensor broadcast_mask_backward(Tensor grad, Tensor mask, int64_t src) {
   select(grad.device(), sums.view(), row_of(grad, src), mask.view(), source);
   return x_grad;
 }
+
+constexpr Binding kBindings[] = {
+    {"broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor", boxed<broadcast_mask>},
+    {"_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
+     boxed<broadcast_mask_backward>},
+};
+
+}  // namespace
+
+extern constinit const Family kMasked = kBindings;
 
 }  // namespace fused_ops::ops

@@ -1,11 +1,11 @@
-#include "kernels/welsch.h"
+#include "api/welsch.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "core/indexer.h"
-#include "ops/checks.h"
-#include "ops/ops.h"
+#include "ops/common/checks.h"
+#include "shim/device.h"
+#include "shim/library.h"
 
 namespace fused_ops::ops {
 namespace {
@@ -32,17 +32,18 @@ Arguments prepare(const Checks& checks, Tensor input, Tensor target, double beta
   const auto kind = static_cast<Reduction>(checks.choice("reduction", reduction, kReductionNames));
   Combined both = combine(checks, "input", input, "target", target);
   // 16 bits beside float32, as autocast makes them, are read as they are.
-  const bool as_they_are = std::max(input.dtype(), target.dtype()) == DType::kFloat32;
+  const bool as_they_are =
+      both.exact == DType::kFloat32 && !(is_half(input.dtype()) && is_half(target.dtype()));
   const auto convert = [&](Tensor& tensor) {
     return std::move(tensor).to(as_they_are ? tensor.dtype() : both.exact, both.device);
   };
-  const bool swapped = as_they_are && target.dtype() < input.dtype();
+  const bool swapped = as_they_are && is_half(target.dtype());
   Tensor a = convert(swapped ? target : input), b = convert(swapped ? input : target);
   return {kind, std::move(both), swapped, std::move(a), std::move(b)};
 }
 
 Tensor elements(Arguments args, double beta, DType dtype) {
-  const Tensor b = std::move(args.b).to(std::max(args.b.dtype(), dtype));
+  const Tensor b = std::move(args.b).to(promote(args.b.dtype(), dtype));
   Tensor result = args.both.empty(b.dtype());
   if (result.numel() > 0) {
     const Loop loop = make_loop(result.sizes(), {args.a.view(), b.view(), result.view()}, 2);
@@ -80,12 +81,11 @@ Tensor forward(Tensor input, Tensor target, double beta, Text reduction, bool wi
   return (args.reduction == Reduction::kNone ? elements : total)(std::move(args), beta, dtype);
 }
 
-}  // namespace
-
 Tensor welsch_loss(Tensor input, Tensor target, double beta, Text reduction) {
   return forward(std::move(input), std::move(target), beta, reduction, /*widened=*/false);
 }
 
+// What autocast calls: it returns at least float32.
 Tensor welsch_loss_widened(Tensor input, Tensor target, double beta, Text reduction) {
   return forward(std::move(input), std::move(target), beta, reduction, /*widened=*/true);
 }
@@ -111,5 +111,19 @@ Gradients welsch_loss_backward(Tensor grad, Tensor input, Tensor target, double 
   if (args.swapped) std::swap(a_grad, b_grad);
   return {std::move(a_grad), std::move(b_grad)};
 }
+
+constexpr Binding kBindings[] = {
+    {R"(welsch_loss(Tensor input, Tensor target, float beta=1.0, str reduction="mean") -> Tensor)",
+     boxed<welsch_loss>},
+    {"_welsch_loss_widened(Tensor input, Tensor target, float beta, str reduction) -> Tensor",
+     boxed<welsch_loss_widened>},
+    {"_welsch_loss_backward(Tensor grad, Tensor input, Tensor target, float beta, str reduction, "
+     "bool needs_input, bool needs_target) -> (Tensor, Tensor)",
+     boxed<welsch_loss_backward>},
+};
+
+}  // namespace
+
+extern constinit const Family kWelsch = kBindings;
 
 }  // namespace fused_ops::ops

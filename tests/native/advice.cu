@@ -1,7 +1,7 @@
 // Prints the error that the library gives on a machine where it cannot run.
 #include <iostream>
 
-#include "kernels/runtime.h"
+#include "api/runtime.h"
 
 int main() {
   try {

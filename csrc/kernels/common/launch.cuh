@@ -1,0 +1,58 @@
+// Launches a kernel so that its start-up overlaps the end of the kernel before it.
+#pragma once
+
+#include "api/runtime.h"
+#include "core/backend.h"
+
+namespace fused_ops::cuda {
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kIsHopperCode = true;
+#else
+constexpr bool kIsHopperCode = false;
+#endif
+
+// Every kernel must call this before it reads or writes global memory.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  uint32_t cluster = 1;  // Blocks in a cluster, along x.
+};
+
+// Lets a kernel have its shared memory, and says how many of its clusters the current device runs
+// at once.
+int resident_clusters(const void* kernel, Grid grid);
+
+inline cudaLaunchAttribute cluster_attribute(const Grid& grid) {
+  return {.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {grid.cluster, 1, 1}}};
+}
+
+template <class... Parameters>
+void launch(Gpu gpu, void (*kernel)(Parameters...), Grid grid, const Parameters&... arguments) {
+  cudaLaunchAttribute attributes[2];
+  uint32_t count = 0;
+  if (device_info(gpu.device).overlaps_launches) {
+    attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                           .val = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (grid.cluster > 1) attributes[count++] = cluster_attribute(grid);
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = grid.threads,
+                                  .dynamicSmemBytes = size_t(grid.shared_bytes),
+                                  .stream = static_cast<cudaStream_t>(gpu.stream),
+                                  .attrs = attributes,
+                                  .numAttrs = count};
+  const void* pointers[] = {&arguments...};
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),
+                            const_cast<void**>(pointers)));
+}
+
+}  // namespace fused_ops::cuda

@@ -1,0 +1,37 @@
+#include "kernels/hopper/forward.cuh"
+
+namespace fused_ops {
+namespace hopper {
+
+// Two consumers, whose tiles are small enough to spread a small problem over the GPU.
+using SmallTiling = Tiling<TilingOptions{
+    .consumers = 2, .warpgroups = 1, .row_blocks = 1, .boxes = 2, .cluster = 1}>;
+// Three consumers, so that an epilogue may take twice as long as a tile's multiplies.
+using UsualTiling = Tiling<TilingOptions{
+    .consumers = 3, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
+// One consumer with the widest tile. In long sums, reading less beats hiding the epilogue.
+using DeepTiling = Tiling<TilingOptions{
+    .consumers = 1, .warpgroups = 2, .row_blocks = 1, .boxes = 4, .cluster = 2}>;
+
+template <class Problem, Tile kTile>
+void run_forward(Gpu gpu, const GatedProjection& p) {
+  static_assert(kTileOf<Problem> == kTile, "The rule counts on this shape.");
+  run_gemm(gpu, Problem::of(p), DenseSchedule<Problem>(p.x.rows, p.product.columns, p.x.columns));
+}
+
+}  // namespace hopper
+
+void fused_projection(Gpu gpu, Tile tile, const GatedProjection& p) {
+  using namespace hopper;
+  visit_half_and_activation(p.x.buffer.dtype, p.activation, [&]<class T, class Activation>() {
+    if (tile == kSmallTile) {
+      run_forward<Forward<T, Activation, SmallTiling>, kSmallTile>(gpu, p);
+    } else if (tile == kUsualTile) {
+      run_forward<Forward<T, Activation, UsualTiling>, kUsualTile>(gpu, p);
+    } else {
+      run_forward<Forward<T, Activation, DeepTiling>, kDeepTile>(gpu, p);
+    }
+  });
+}
+
+}  // namespace fused_ops

@@ -1,0 +1,110 @@
+// act(x Wg' + bg) * (x Wv' + bv) as a GemmProblem. A tile's weight boxes alternate between
+// gate and value, so each thread holds both factors of its products.
+#pragma once
+
+#include "api/linear.h"
+#include "kernels/hopper/gemm.cuh"
+#include "kernels/hopper/staging.cuh"
+#include "math/gated.h"
+
+namespace fused_ops::hopper {
+
+template <class T_, class Activation, class Tiling_>
+struct Forward {
+  using T = T_;
+  using Tiling = Tiling_;
+  static constexpr int kPairs = Tiling::kBoxes / 2, kTileWidth = kPairs * kBoxColumns;
+  static constexpr bool kDepthIsRows = false;
+  static constexpr int kBuffers = 2;  // For each warp's stores. More would cost a stage.
+
+  CUtensorMap left, weights[2], product, projections[2];  // The gate's, then the value's.
+  const uint32_t* biases[2];                              // Two elements in a word, or null.
+  int width;
+  bool keeps_projections;
+
+  static Forward of(const GatedProjection& p) {
+    return {make_tensor_map(p.x, Tiling::kRows),
+            {make_tensor_map(p.weights.gate, kBoxColumns),
+             make_tensor_map(p.weights.value, kBoxColumns)},
+            make_tensor_map(p.product, kFragmentRows),
+            {make_tensor_map(p.projections.gate, kFragmentRows),
+             make_tensor_map(p.projections.value, kFragmentRows)},
+            {p.biases.gate.data<uint32_t>(), p.biases.value.data<uint32_t>()},
+            int(p.product.columns),
+            bool(p.projections.gate)};
+  }
+
+  __device__ void prefetch_maps() const {
+    prefetch_map(left), prefetch_map(weights[0]), prefetch_map(weights[1]), prefetch_map(product);
+  }
+
+  __device__ Box weight_box(int box, int column, int depth) const {
+    return {weights[box % 2], column + box / 2 * kBoxColumns, depth};
+  }
+
+  class Epilogue {
+   public:
+    static constexpr int kBytes = Outbox<T, kBuffers>::kBytes;
+
+    __device__ Epilogue(const Forward& problem, SharedAddress buffers, Barrier)
+        : problem_(problem), outbox_(buffers) {}
+
+    // Each lane fetches two columns of each box's bias, which arrive during the multiplies.
+    __device__ __forceinline__ void prepare(Corner corner) {
+#pragma unroll
+      for (int box = 0; box < Tiling::kBoxes; ++box) {
+        const uint32_t* bias = problem_.biases[box % 2];
+        const int column = corner.column + box / 2 * kBoxColumns + 2 * lane();
+        bias_words_[box] = bias && column < problem_.width ? bias[column / 2] : 0;
+      }
+    }
+
+    __device__ __forceinline__ void finish(Corner corner,
+                                           typename Tiling::Accumulators& accumulators) {
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        add_bias(accumulators, 2 * pair);
+        add_bias(accumulators, 2 * pair + 1);
+#pragma unroll
+        for (int block = 0; block < Tiling::kRowBlocks; ++block) {
+          gate_and_store(corner.row + block * kMmaRows, corner.column + pair * kBoxColumns,
+                         accumulators[block][2 * pair], accumulators[block][2 * pair + 1]);
+        }
+      }
+    }
+
+   private:
+    __device__ __forceinline__ void add_bias(typename Tiling::Accumulators& accumulators,
+                                             int box) const {
+#pragma unroll
+      for (int chunk = 0; chunk < kBoxColumns / 8; ++chunk) {
+        const uint32_t word = __shfl_sync(~0u, bias_words_[box], 4 * chunk + lane() % 4);
+#pragma unroll
+        for (int block = 0; block < Tiling::kRowBlocks; ++block) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            accumulators[block][box][4 * chunk + i] += cuda::unpack_half<T>(word, i % 2);
+          }
+        }
+      }
+    }
+
+    __device__ __forceinline__ void gate_and_store(int row, int column, const Fragment& gate,
+                                                   const Fragment& value) {
+      // The product comes last, so that it can take over the registers of its factors.
+      if (problem_.keeps_projections) {
+        outbox_.send({problem_.projections[0], row, column}, [&](int i) { return gate[i]; });
+        outbox_.send({problem_.projections[1], row, column}, [&](int i) { return value[i]; });
+      }
+      outbox_.send({problem_.product, row, column}, [&](int i) {
+        return math::Gate<Activation, Precision::k16, true>{}.forward(gate[i], value[i]);
+      });
+    }
+
+    const Forward& problem_;
+    Outbox<T, kBuffers> outbox_;
+    uint32_t bias_words_[Tiling::kBoxes];
+  };
+};
+
+}  // namespace fused_ops::hopper

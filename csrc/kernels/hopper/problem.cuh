@@ -1,0 +1,73 @@
+// What gemm.cuh multiplies: the shape of a tile, and what a problem must provide.
+#pragma once
+
+#include <concepts>
+
+#include "core/linear_plan.h"
+#include "kernels/hopper/wgmma.cuh"
+
+namespace fused_ops::hopper {
+
+constexpr int kStageDepth = kBoxColumns;  // The terms of the sum that one stage holds.
+
+struct TilingOptions {
+  int consumers;   // With several, they take turns.
+  int warpgroups;  // In a consumer, above each other.
+  int row_blocks;  // Of 64 rows, for a warpgroup.
+  int boxes;       // Of 64 columns.
+  int cluster;     // Blocks in a cluster.
+};
+
+template <TilingOptions kOptions>
+struct Tiling {
+  static constexpr int kConsumers = kOptions.consumers, kRowBlocks = kOptions.row_blocks;
+  static constexpr int kBoxes = kOptions.boxes, kCluster = kOptions.cluster;
+  static constexpr int kRows = kOptions.warpgroups * kRowBlocks * kMmaRows;
+  static constexpr int kConsumerWarps = kOptions.warpgroups * kWarpgroupWarps;
+  static constexpr int kMathWarps = kConsumers * kConsumerWarps;
+  static constexpr int kThreads = kMathWarps * kWarpSize + kWarpgroupThreads;
+  static constexpr int kLeftBytes = kRows * kBoxRowBytes;
+  static constexpr int kStageBytes = kLeftBytes + kBoxes * kWeightBoxBytes;
+
+  // The block starts with equal shares of the 65,536 registers, in steps of 8 for each thread.
+  static constexpr int kRegisterPool = 65536 / kThreads / 8 * 8 * kThreads;
+  static constexpr int kProducerRegisters = 32;
+  static constexpr int kConsumerRegisters =
+      (kRegisterPool - kProducerRegisters * kWarpgroupThreads) / (kMathWarps * kWarpSize) / 8 * 8;
+
+  using Accumulators = Array<Array<Fragment, kBoxes>, kRowBlocks>;
+};
+
+template <class Problem, class Tiling = typename Problem::Tiling>
+constexpr Tile kTileOf{Tiling::kRows * Tiling::kCluster, Problem::kTileWidth, Tiling::kCluster};
+
+// The first element of a part of the output.
+struct Corner {
+  int row, column;
+};
+
+// Each math warp has one, with kBytes of shared memory and a barrier of its own.
+template <class Epilogue, class Problem>
+concept EpilogueOf =
+    requires(Epilogue epilogue, const Problem& problem, SharedAddress buffers, Barrier barrier,
+             Corner corner, typename Problem::Tiling::Accumulators& accumulators) {
+      { Epilogue::kBytes } -> std::convertible_to<int>;
+      Epilogue(problem, buffers, barrier);
+      epilogue.prepare(corner);               // Before a tile's multiplies.
+      epilogue.finish(corner, accumulators);  // After them.
+    };
+
+template <class Problem>
+concept GemmProblem = requires(const Problem& problem, int box, int column, int depth) {
+  requires is_half(kDTypeOf<typename Problem::T>);
+  requires EpilogueOf<typename Problem::Epilogue, Problem>;
+  // How many columns of the output a tile covers.
+  { Problem::kTileWidth } -> std::convertible_to<int>;
+  // Whether the sum runs down the weights' rows.
+  { Problem::kDepthIsRows } -> std::convertible_to<bool>;
+  { problem.left } -> std::convertible_to<const CUtensorMap&>;
+  { problem.weight_box(box, column, depth) } -> std::same_as<Box>;
+  problem.prefetch_maps();
+};
+
+}  // namespace fused_ops::hopper

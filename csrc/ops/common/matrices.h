@@ -1,0 +1,26 @@
+// Tensors as matrices, for the linear operators.
+#pragma once
+
+#include "core/matrix.h"
+#include "ops/common/gate_options.h"
+
+namespace fused_ops {
+
+// A 2-D tensor with all but the last dimension as rows: a view where the strides allow, else a
+// copy.
+Tensor as_rows(const Tensor& tensor);
+
+// A contiguous tensor with the rows of `model`, and `columns` in the last dimension.
+Tensor empty_rows(const Tensor& model, int64_t columns);
+
+// The tensor must be contiguous if it has more than two dimensions. A vector is one row.
+Matrix matrix_of(const Tensor& tensor);
+Matrix matrix_of(const OptionalTensor& tensor);
+
+GateAndValue split_rows(const Matrix& packed, GatePart part);
+GateAndValue split_columns(const Matrix& packed, GatePart part);
+
+// What core/linear_plan.h needs to know about a device.
+int hopper_multiprocessors(Device device);
+
+}  // namespace fused_ops

@@ -1,0 +1,56 @@
+#include "shim/boxing.h"
+
+#include "shim/c_interface.h"
+
+namespace fused_ops::boxing {
+namespace {
+
+bool is_defined(const TensorHandle& handle) {
+  bool defined = false;
+  if (handle) check(aoti_torch_is_defined(handle.get(), &defined));
+  return defined;
+}
+
+}  // namespace
+
+template <class T>
+Argument<T>::Argument(Slot slot) : value(stable::to<T>(slot)) {}
+
+template struct Argument<bool>;
+template struct Argument<int64_t>;
+template struct Argument<double>;
+template struct Argument<std::optional<bool>>;
+template struct Argument<std::optional<int64_t>>;
+template struct Argument<std::optional<double>>;
+
+Argument<Tensor>::Argument(Slot slot) : handle(stable::to<AtenTensorHandle>(slot)) {}
+
+Tensor Argument<Tensor>::take() {
+  if (!is_defined(handle)) throw std::invalid_argument("fused_ops: got None in place of a tensor");
+  return Tensor(handle.release());
+}
+
+Argument<OptionalTensor>::Argument(Slot slot)
+    : handle(stable::to<std::optional<AtenTensorHandle>>(slot).value_or(nullptr)) {}
+
+OptionalTensor Argument<OptionalTensor>::take() {
+  return is_defined(handle) ? OptionalTensor(handle.release()) : std::nullopt;
+}
+
+Argument<Text>::Argument(Slot slot) : handle(stable::to<StringHandle>(slot)) {}
+
+void Argument<Text>::Release::operator()(StringHandle string) const { torch_delete_string(string); }
+
+Text Argument<Text>::take() {
+  const char* text = "";
+  size_t length = 0;
+  torch_string_c_str(handle.get(), &text);
+  torch_string_length(handle.get(), &length);
+  return {text, length};
+}
+
+void put(Slot* stack, Tensor result) { *stack = stable::from(std::move(result).release()); }
+
+void put(Slot* stack, const std::string& result) { *stack = stable::from(result); }
+
+}  // namespace fused_ops::boxing

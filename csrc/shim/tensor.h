@@ -1,0 +1,90 @@
+// PyTorch's tensors, over its stable C interface.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/loop.h"
+
+struct AtenTensorOpaque;
+
+namespace fused_ops {
+
+// Any of PyTorch's dtypes.
+struct ScalarType {
+  int32_t code;
+
+  static ScalarType of(DType dtype);
+  DType dtype() const;
+  std::string name() const;
+  bool operator==(const ScalarType&) const = default;
+};
+
+struct Device {
+  int32_t type;
+  int32_t index;
+
+  bool is_cpu() const;
+  std::string name() const;
+  bool operator==(const Device&) const = default;
+};
+
+struct ReleaseTensor {
+  void operator()(AtenTensorOpaque* handle) const;
+};
+
+using TensorHandle = std::unique_ptr<AtenTensorOpaque, ReleaseTensor>;
+
+class Tensor {
+ public:
+  // Takes ownership of the handle.
+  explicit Tensor(AtenTensorOpaque* handle);
+
+  static Tensor empty(ShapeRef sizes, ShapeRef strides, ScalarType type, Device device);
+  static Tensor empty(ShapeRef sizes, ScalarType type, Device device);
+  static Tensor empty_like(const Tensor& model);
+
+  AtenTensorOpaque* handle() const { return handle_.get(); }
+  AtenTensorOpaque* release() && { return handle_.release(); }
+
+  ShapeRef sizes() const { return view_.sizes; }
+  int64_t rank() const { return view_.sizes.size(); }
+  int64_t numel() const { return element_count(view_.sizes); }
+  DType dtype() const { return view_.buffer.dtype; }
+  ScalarType scalar_type() const { return type_; }
+  Device device() const { return device_; }
+
+  // Kernels write only through the views of tensors that came from empty().
+  const View& view() const { return view_; }
+
+  // For an output that has no elements when nobody needs it.
+  View view_or_none() const { return numel() > 0 ? view_ : View{}; }
+
+  // The tensor itself if nothing changes, else a converted copy.
+  Tensor to(DType dtype, Device device) &&;
+  Tensor to(DType dtype) && { return std::move(*this).to(dtype, device_); }
+
+  // A contiguous copy, broadcast to `sizes`.
+  Tensor contiguous_copy(ShapeRef sizes) const;
+
+  // The same memory, from the same first element. Autograd does not know of the connection.
+  Tensor alias(ShapeRef sizes, ShapeRef strides) const;
+
+  void fill(double value);
+
+ private:
+  TensorHandle handle_;
+  View view_;
+  ScalarType type_;
+  Device device_;
+};
+
+using OptionalTensor = std::optional<Tensor>;
+
+// PyTorch's products of matrices, into `result`. Autocast does not touch them.
+void aten_mm(const Tensor& left, const Tensor& right, const Tensor& result);
+void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                 const Tensor& result);
+
+}  // namespace fused_ops
