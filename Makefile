@@ -6,13 +6,13 @@ export PATH := $(BIN):$(PATH)
 CSRC := $(shell find csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PYTEST := $(BIN)/python -m pytest
 IN_PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+SHAPE_TESTS := tests/contracts/test_layouts.py tests/operators/test_*_shapes.py
 BENCH_JSON ?= build/bench.json
 
 # Builds a wheel of one kind into build/<kind>-wheel. Objects stay, so only changes are compiled.
 define build_wheel
-	@echo "Building fused_ops. The first build takes a few minutes."
 	@rm -rf build/$(1)*/lib.* build/$(1)-wheel
-	FUSED_OPS_BUILD=$(1) $(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/$(1)-wheel .
+	@FUSED_OPS_BUILD=$(1) tools/build_wheel.sh build/$(1)-wheel
 endef
 
 .PHONY: demo test install wheel manylinux sdist check-installs asan sanitize bench check-speed \
@@ -27,9 +27,9 @@ test: install $(VENV)/.test
 # With WHEEL=<file>, this and every target that needs it use that wheel instead of a new one.
 install: $(VENV)/.build
 ifndef WHEEL
-	$(call build_wheel,local)
+	$(call build_wheel,native)
 endif
-	$(BIN)/pip install --quiet --force-reinstall --no-deps $(or $(WHEEL),build/local-wheel/*.whl)
+	$(BIN)/pip install --quiet --force-reinstall --no-deps $(or $(WHEEL),build/native-wheel/*.whl)
 	@$(BIN)/python -c "import fused_ops; print(fused_ops.build_info())"
 
 wheel: $(VENV)/.release
@@ -55,14 +55,14 @@ asan: $(VENV)/.test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan-site CUDA_VISIBLE_DEVICES= \
 		$(PYTEST) $(IN_PARALLEL) --capture=sys \
-		$(addprefix tests/test_,properties.py layouts.py sum_shapes.py linear_shapes.py errors.py)
+		$(SHAPE_TESTS) $(addprefix tests/contracts/test_,properties.py errors.py)
 	FUSED_OPS_TEST_CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
-		$(PYTEST) $(IN_PARALLEL) tests/test_native.py -k launch_plans
+		$(PYTEST) $(IN_PARALLEL) tests/native -k launch_plans
 
 # Without the caching allocator, an access beyond a tensor is one beyond its allocation.
 sanitize: install $(VENV)/.test
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --tool $(or $(TOOL),memcheck) \
-		$(PYTEST) $(addprefix tests/test_,layouts.py sum_shapes.py linear_shapes.py) -k cuda
+		$(PYTEST) $(SHAPE_TESTS) -k cuda
 
 bench: install $(VENV)/.test
 	@mkdir -p $(dir $(BENCH_JSON))
@@ -92,7 +92,7 @@ polynomials: $(VENV)/.lint
 $(VENV)/.test $(VENV)/.lint $(VENV)/.release: | $(VENV)/.build
 $(VENV)/.%: requirements/%.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r $< $(PINS)
+	$(BIN)/pip install -r $< $(PINS)
 	touch $@
 
 clean:

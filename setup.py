@@ -12,6 +12,8 @@ import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
+KINDS = ("local", "native", "release", "asan")
+
 # For when no GPU is visible and TORCH_CUDA_ARCH_LIST is unset. It covers Turing and later cards.
 PORTABLE_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
@@ -88,6 +90,13 @@ def local_flags() -> list[str]:
     return sorted({re.sub("compute_90,code=sm_90$", "compute_90a,code=sm_90a", f) for f in flags})
 
 
+def wants_cuda(kind: str) -> bool:
+    """A native build is for this machine alone. A local one may go into an image, for any GPU."""
+    if kind == "native":
+        return torch.cuda.device_count() > 0 or bool(os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    return kind != "asan"
+
+
 def sources(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path("csrc").rglob(pattern))
 
@@ -103,7 +112,7 @@ def make_extension(kind: str, toolkit: Toolkit | None) -> Extension:
     }
     extension: Extension
     if toolkit is None:
-        print("fused_ops: no nvcc in use, so building the CPU kernels only.", file=sys.stderr)
+        print("fused_ops: building the CPU kernels only.", file=sys.stderr)
         extension = cpp_extension.CppExtension(sources=sources("*.cpp"), **options)
         extension.libraries = ["torch_cpu", "dl"]
         return extension
@@ -116,6 +125,7 @@ def make_extension(kind: str, toolkit: Toolkit | None) -> Extension:
     )
     flags = release_flags(toolkit) if kind == "release" else local_flags()
     targets = " ".join(flag.split(",code=")[1] for flag in flags if ",code=" in flag)
+    print(f"fused_ops: building the CPU kernels, and CUDA ones for {targets}.", file=sys.stderr)
     flags.append('-DFUSED_OPS_CUDA_BUILD="CUDA {}.{} for {}"'.format(*toolkit.version, targets))
     extension.extra_compile_args["nvcc"] = [*NVCC_FLAGS, *flags]
     # Without libtorch_cuda and a shared CUDA runtime, the library loads beside any PyTorch build.
@@ -131,9 +141,9 @@ def main() -> None:
             "Run: pip install --upgrade torch"
         )
     kind = os.environ.get("FUSED_OPS_BUILD", "local")
-    if kind not in ("local", "release", "asan"):
-        sys.exit(f"fused_ops: FUSED_OPS_BUILD must be local, release or asan, but got {kind!r}.")
-    toolkit = None if kind == "asan" else find_toolkit()
+    if kind not in KINDS:
+        sys.exit(f"fused_ops: FUSED_OPS_BUILD must be one of {', '.join(KINDS)}, but got {kind!r}.")
+    toolkit = find_toolkit() if wants_cuda(kind) else None
     tag = ""
     if kind == "release":
         if toolkit is None:
