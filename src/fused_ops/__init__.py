@@ -1,23 +1,28 @@
 """Fused PyTorch operators. Importing this package registers them under `torch.ops.fused_ops`."""
 
 # First, so that an old torch gets our message before another import trips over it.
-from fused_ops._library import build_info
+from fused_ops._runtime.library import build_info
 
 # isort: split
 from fused_ops import nn, reference
-from fused_ops._after_import import import_after as _import_after
-from fused_ops._explain import explain
+from fused_ops._runtime import late_imports as _late_imports
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
+from fused_ops.linear._explain import explain
 from fused_ops.masked import broadcast_mask
-from fused_ops.patching import PatchReport, patch, unpatch
+from fused_ops.patching import Fusion, PatchReport, patch, unpatch
 from fused_ops.reductions import gelu_sum
 from fused_ops.welsch import welsch_loss
 
-_import_after("torch.distributed.tensor", "fused_ops._sharding")
+_late_imports.import_after("torch.distributed.tensor", "fused_ops._dispatch.dtensor")
+
+# Pickles from 0.1.0 name `build_info`, `explain` and its results by these modules.
+_late_imports.alias("fused_ops._library", build_info.__module__)
+_late_imports.alias("fused_ops._explain", explain.__module__)
 
 __version__ = "0.1.0"
 __all__ = [
+    "Fusion",
     "PatchReport",
     "act_mul",
     "broadcast_mask",

@@ -1,15 +1,21 @@
 """Gated activations: `act(gate) * (value + offset)` in one pass over memory."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fused_ops import _binary, reference
-from fused_ops._checks import Checks
-from fused_ops._layout import dense_strides, empty_like
-from fused_ops._registration import BatchDims, Gradients, Operator, register, register_private
+from fused_ops._dispatch import binary
+from fused_ops._dispatch.checks import Checks
+from fused_ops._dispatch.formulas import ACTIVATIONS, GATE_PARTS, GELUS, gated_product, halves
+from fused_ops._dispatch.layout import dense_strides, empty_like, holds, same_shape
+from fused_ops._dispatch.operator import Gradients, Named, Operator, anywhere_like
+from fused_ops._dispatch.registration import register, register_private
+from fused_ops._dispatch.samples import Sample
+from fused_ops._dispatch.sharding import Rule
 
 
 def geglu(x: Tensor, dim: int = -1, approximate: str = "none", gate: str = "second") -> Tensor:
@@ -23,14 +29,16 @@ def geglu(x: Tensor, dim: int = -1, approximate: str = "none", gate: str = "seco
         approximate: "none" for the exact GELU or "tanh", as in `F.gelu`.
         gate: The part that is activated: the "second" half, the "first", or the "even" positions.
     """
-    result: Tensor = torch.ops.fused_ops.geglu(x, dim, approximate, gate)
-    return result
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.geglu(x, dim, approximate, gate)
+    return _geglu(x, dim, approximate, gate)
 
 
 def swiglu(x: Tensor, dim: int = -1, gate: str = "second") -> Tensor:
     """SiLU of one half of `x`, times the other half. The arguments are those of `geglu`."""
-    result: Tensor = torch.ops.fused_ops.swiglu(x, dim, gate)
-    return result
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.swiglu(x, dim, gate)
+    return _swiglu(x, dim, gate)
 
 
 def glu(
@@ -42,8 +50,9 @@ def glu(
     offset: float = 0.0,
 ) -> Tensor:
     """`act_mul` of the two halves of `x`, which `dim` and `gate` choose as in `geglu`."""
-    result: Tensor = torch.ops.fused_ops.glu(x, activation, dim, gate, limit, offset)
-    return result
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.glu(x, activation, dim, gate, limit, offset)
+    return _glu(x, activation, dim, gate, limit, offset)
 
 
 def act_mul(
@@ -58,66 +67,184 @@ def act_mul(
         limit: If given, `gate` is first clamped to at most `limit`, and `value` to ±`limit`.
         offset: Added to `value`, after the clamp.
     """
-    result: Tensor = torch.ops.fused_ops.act_mul(gate, value, activation, limit, offset)
-    return result
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.act_mul(gate, value, activation, limit, offset)
+    return _act_mul(gate, value, activation, limit, offset)
+
+
+def _check_gate(checks: Checks, activation: str, limit: float | None, offset: float) -> None:
+    checks.choice("activation", activation, ACTIVATIONS)
+    if limit is not None and not limit > 0:
+        checks.fail(f"limit must be positive or None, but got {limit:g}")
+    if not math.isfinite(offset):
+        checks.fail(f"offset must be finite, but got {offset:g}")
+
+
+def _eager_glu(activation: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    def eager(x: Tensor, *_: object) -> Tensor:
+        value, gate = x.chunk(2, -1)
+        return value * activation(gate)
+
+    return eager
 
 
 GluOptions = tuple[str, int, str, float | None, float]
 
 
-def _register_packed(name: str, as_glu: Callable[..., GluOptions]) -> None:
-    """Registers a form of `glu`. `as_glu` turns its options into those of `glu`."""
-    checks = Checks(name)
+class _Glu(Operator):
+    """Also the base of its short forms, whose options `as_glu` spells out."""
 
-    def fake(x: Tensor, *options: Any) -> Tensor:
-        activation, dim, gate, limit, offset = as_glu(*options)
-        checks.choice("activation", activation, reference.ACTIVATIONS)
-        checks.clamp(limit, offset)
-        checks.packed(x, dim, gate)
+    samples: tuple[Sample, ...] = (
+        Sample("glu", "glu", options={"activation": "relu"}, eager=_eager_glu(F.relu)),
+        Sample(
+            "glu_even",
+            "glu",
+            options={"activation": "quick_gelu", "gate": "even", "limit": 1.5, "offset": 1.0},
+        ),
+    )
+
+    def as_glu(self, *options: Any, **kwargs: Any) -> GluOptions:
+        return options
+
+    def check(self, x: Tensor, *options: Any) -> None:
+        activation, dim, gate, limit, offset = self.as_glu(*options)
+        _check_gate(self.checks, activation, limit, offset)
+        self.checks.choice("gate", gate, GATE_PARTS)
+        self.checks.floating("x", x)
+        self.checks.has_dimensions("x", x)
+        self.checks.index("dim", dim, x.dim())
+        if holds(x.shape[dim] % 2 != 0):
+            self.checks.fail(f"x must have an even size along dim {dim}, but got {x.shape[dim]}")
+
+    def fake(self, x: Tensor, *options: Any) -> Tensor:
+        _, dim, *_ = self.as_glu(*options)
         shape = list(x.shape)
         shape[dim] //= 2
         return x.new_empty_strided(shape, dense_strides(shape, (shape, x.stride())))
 
-    def backward(needs: Sequence[bool], grad: Tensor, x: Tensor, *options: Any) -> Gradients:
-        return [torch.ops.fused_ops._glu_backward.default(grad, x, *as_glu(*options))]
+    def reference(self, x: Tensor, *options: Any) -> Tensor:
+        activation, dim, gate, limit, offset = self.as_glu(*options)
+        return gated_product(*halves(x, dim % x.dim(), gate), activation, limit, offset)
 
-    def batched(in_dims: Sequence[int], x: Tensor, *options: Any) -> Tensor:
-        activation, dim, gate, limit, offset = as_glu(*options)
-        x = x.movedim(in_dims[0], 0)
-        return glu(x, activation, dim + (dim >= 0), gate, limit, offset)
+    def backward(self, needs: Named, grad: Tensor, x: Tensor, *options: Any) -> Gradients:
+        return {"x": _glu_backward(grad, x, *self.as_glu(*options))}
 
-    register(Operator(name, fake, getattr(reference, name), backward, batched))
+    def batched(self, in_dims: Named, x: Tensor, *options: Any) -> Tensor:
+        activation, dim, gate, limit, offset = self.as_glu(*options)
+        return glu(x.movedim(in_dims.x, 0), activation, dim + (dim >= 0), gate, limit, offset)
 
-
-def _geglu_options(dim: int, approximate: str, gate: str) -> GluOptions:
-    Checks("geglu").approximation(approximate)
-    return reference.GELUS[approximate], dim, gate, None, 0.0
-
-
-def _act_mul_fake(
-    gate: Tensor, value: Tensor, activation: str, limit: float | None, offset: float
-) -> Tensor:
-    checks = Checks("act_mul")
-    checks.choice("activation", activation, reference.ACTIVATIONS)
-    checks.clamp(limit, offset)
-    both = checks.combine("gate", gate, "value", value)
-    return _binary.empty_result(gate, value, both, both.promoted)
+    def sharding(self, x: Tensor, *options: Any) -> Rule:
+        # Gate and value lie on different ranks, so a shard of the packed dimension is gathered.
+        _, dim, *_ = self.as_glu(*options)
+        labels = [None if d == dim % x.dim() else d for d in range(x.dim())]
+        return Rule({"x": labels}, [labels])
 
 
-def _act_mul_backward_fake(grad: Tensor, gate: Tensor, value: Tensor, *options: Any) -> Gradients:
-    both = Checks("_act_mul_backward").combine("gate", gate, "value", value)
-    return tuple(_binary.empty_gradient(gate, value, both, both.exact, n) for n in options[-2:])
+class _Geglu(_Glu):
+    samples = (
+        Sample("geglu", "geglu", eager=_eager_glu(F.gelu)),
+        Sample(
+            "geglu_tanh_dim0", "geglu", options={"dim": 0, "approximate": "tanh", "gate": "first"}
+        ),
+    )
+
+    def as_glu(self, dim: int, approximate: str, gate: str) -> GluOptions:
+        self.checks.choice("approximate", approximate, GELUS)
+        return GELUS[approximate], dim, gate, None, 0.0
 
 
-def _act_mul_batched(in_dims: BatchDims, gate: Tensor, value: Tensor, *options: Any) -> Tensor:
-    gate, value, dtype = _binary.batch_first(in_dims, gate, value)
-    return act_mul(gate, value, *options).to(dtype)
+class _Swiglu(_Glu):
+    samples = (Sample("swiglu", "swiglu", eager=_eager_glu(F.silu)),)
+
+    def as_glu(self, dim: int, gate: str) -> GluOptions:
+        return "silu", dim, gate, None, 0.0
 
 
-_register_packed("geglu", _geglu_options)
-_register_packed("swiglu", lambda dim, gate: ("silu", dim, gate, None, 0.0))
-_register_packed("glu", lambda *options: options)
-_act_mul_backward = _binary.backward_by(torch.ops.fused_ops._act_mul_backward.default)
-register(Operator("act_mul", _act_mul_fake, reference.act_mul, _act_mul_backward, _act_mul_batched))
-register_private("_glu_backward", lambda grad, x, *options: empty_like(x))
-register_private("_act_mul_backward", _act_mul_backward_fake)
+class _ActMul(Operator):
+    samples = (
+        Sample(
+            "act_mul",
+            "act_mul",
+            ("gate", "value"),
+            {"activation": "gelu"},
+            eager=lambda gate, value, activation: F.gelu(gate) * value,
+        ),
+        Sample(
+            "act_mul_clamped",
+            "act_mul",
+            ("gate", "value"),
+            {"activation": "silu", "limit": 1.5, "offset": 0.5},
+        ),
+    )
+
+    def check(
+        self, gate: Tensor, value: Tensor, activation: str, limit: float | None, offset: float
+    ) -> None:
+        _check_gate(self.checks, activation, limit, offset)
+        self.checks.broadcast("gate", gate, "value", value)
+
+    def fake(self, gate: Tensor, value: Tensor, *_: Any) -> Tensor:
+        return binary.empty_result(gate, value, binary.combined(gate, value).promoted)
+
+    def reference(
+        self, gate: Tensor, value: Tensor, activation: str, limit: float | None, offset: float
+    ) -> Tensor:
+        return gated_product(gate, value, activation, limit, offset)
+
+    def saves(
+        self,
+        needs: Named,
+        gate: Tensor,
+        value: Tensor,
+        activation: str,
+        limit: float | None,
+        offset: float,
+    ) -> tuple[str, ...]:
+        """Unclamped, the value's gradient takes only a shape and a dtype from the value."""
+        if needs.gate or limit is not None or gate.dtype != value.dtype:
+            return "gate", "value"
+        is_alike = same_shape(gate.shape, value.shape) and gate.device == value.device
+        return ("gate",) if is_alike else ("gate", "value")
+
+    def backward(
+        self, needs: Named, grad: Tensor, gate: Tensor, value: Tensor | None, *options: Any
+    ) -> Gradients:
+        value = gate if value is None else value
+        gate, value = binary.for_backward(gate, value, needs.gate, needs.value)
+        grads = _act_mul_backward(grad, gate, value, *options, needs.gate, needs.value)
+        return {"gate": grads[0], "value": grads[1]}
+
+    def differentiable_backward(
+        self, needs: Named, grad: Tensor, gate: Tensor, value: Tensor | None, *options: Any
+    ) -> Gradients:
+        value = anywhere_like(gate) if value is None else value
+        return super().differentiable_backward(needs, grad, gate, value, *options)
+
+    def batched(self, in_dims: Named, gate: Tensor, value: Tensor, *options: Any) -> Tensor:
+        gate, value, dtype = binary.batch_first(gate, in_dims.gate, value, in_dims.value)
+        return act_mul(gate, value, *options).to(dtype)
+
+    def sharding(self, gate: Tensor, value: Tensor, *_: Any) -> Rule:
+        return binary.sharding(gate=gate, value=value)
+
+
+def _act_mul_backward_fake(
+    grad: Tensor,
+    gate: Tensor,
+    value: Tensor,
+    activation: str,
+    limit: float | None,
+    offset: float,
+    needs_gate: bool,
+    needs_value: bool,
+) -> tuple[Tensor, ...]:
+    dtype = binary.combined(gate, value).exact
+    return tuple(binary.empty_gradient(gate, value, dtype, n) for n in (needs_gate, needs_value))
+
+
+_geglu = register(_Geglu("geglu"))
+_swiglu = register(_Swiglu("swiglu"))
+_glu = register(_Glu("glu"))
+_act_mul = register(_ActMul("act_mul"))
+_glu_backward = register_private("_glu_backward", lambda grad, x, *_: empty_like(x))
+_act_mul_backward = register_private("_act_mul_backward", _act_mul_backward_fake)

@@ -1,16 +1,20 @@
 """The operators as modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from fused_ops._checks import Checks
-from fused_ops._plain_linear import suit_fusion
+from fused_ops._dispatch.checks import Checks
+from fused_ops._dispatch.formulas import ACTIVATIONS, GELUS
+from fused_ops._runtime.overrides import is_overridden
+from fused_ops._runtime.torch_private import children_of
 from fused_ops.gated import act_mul, glu
 from fused_ops.linear import gated_mlp, linear_glu
-from fused_ops.masked import broadcast_mask
+from fused_ops.linear._layers import plain_parameters
+from fused_ops.masked import _check_mask, broadcast_mask
 from fused_ops.reductions import gelu_sum
-from fused_ops.reference import ACTIVATIONS
-from fused_ops.welsch import welsch_loss
+from fused_ops.welsch import _check_options, welsch_loss
 
 __all__ = ["GEGLU", "BroadcastMask", "GatedMLP", "GeluSum", "SwiGLU", "WelschLoss"]
 
@@ -30,18 +34,23 @@ class _GatedLayers(nn.Module):
         self._script_is_fused = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting():  # type: ignore[attr-defined]
-            return self._fused(x) if self._script_is_fused else self._unfused(x)
-        return self._fused(x) if self._can_fuse() else self._unfused(x)
+        if torch.jit.is_scripting():
+            return self._scripted(x) if self._script_is_fused else self._unfused(x)
+        parameters = [] if is_overridden() else self._plain_parameters()
+        return self._fused(x, *parameters) if parameters else self._unfused(x)
 
     def __prepare_scriptable__(self) -> nn.Module:
-        self._script_is_fused = self._can_fuse()
+        self._script_is_fused = not is_overridden() and bool(self._plain_parameters())
         return self
 
-    def _can_fuse(self) -> bool:
+    def _plain_parameters(self) -> list[Any]:
         raise NotImplementedError
 
-    def _fused(self, x: Tensor) -> Tensor:
+    def _fused(self, x: Tensor, *parameters: Any, **kwargs: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _scripted(self, x: Tensor) -> Tensor:
+        """`_fused` with the parameters as attributes, which are slow to read in Python."""
         raise NotImplementedError
 
     def _unfused(self, x: Tensor) -> Tensor:
@@ -53,10 +62,13 @@ class _PackedGLU(_GatedLayers):
         super().__init__(activation)
         self.proj = nn.Linear(dim_in, 2 * dim_out, bias)
 
-    def _can_fuse(self) -> bool:
-        return suit_fusion(self.proj)
+    def _plain_parameters(self) -> list[Any]:
+        return plain_parameters(children_of(self).get("proj"))
 
-    def _fused(self, x: Tensor) -> Tensor:
+    def _fused(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return linear_glu(x, weight, bias, self.activation)
+
+    def _scripted(self, x: Tensor) -> Tensor:
         return linear_glu(x, self.proj.weight, self.proj.bias, self.activation)
 
     def _unfused(self, x: Tensor) -> Tensor:
@@ -86,10 +98,25 @@ class GatedMLP(_GatedLayers):
         self.up_proj = nn.Linear(dim, hidden_dim, bias)
         self.down_proj = nn.Linear(hidden_dim, dim, bias)
 
-    def _can_fuse(self) -> bool:
-        return suit_fusion(self.gate_proj, self.up_proj, self.down_proj)
+    def _plain_parameters(self) -> list[Any]:
+        child = children_of(self).get
+        return plain_parameters(child("gate_proj"), child("up_proj"), child("down_proj"))
 
-    def _fused(self, x: Tensor) -> Tensor:
+    def _fused(
+        self,
+        x: Tensor,
+        gate_weight: Tensor,
+        gate_bias: Tensor | None,
+        up_weight: Tensor,
+        up_bias: Tensor | None,
+        down_weight: Tensor,
+        down_bias: Tensor | None,
+    ) -> Tensor:
+        return gated_mlp(
+            x, gate_weight, up_weight, down_weight, self.activation, gate_bias, up_bias, down_bias
+        )
+
+    def _scripted(self, x: Tensor) -> Tensor:
         return gated_mlp(
             x,
             self.gate_proj.weight,
@@ -116,7 +143,7 @@ class WelschLoss(nn.Module):
 
     def __init__(self, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__()
-        Checks("nn.WelschLoss").welsch(beta, reduction)
+        _check_options(Checks("nn.WelschLoss"), beta, reduction)
         self.reduction = reduction
         self.beta = float(beta)
 
@@ -132,7 +159,7 @@ class GeluSum(nn.Module):
 
     def __init__(self, dim: int = 0, keepdim: bool = False, approximate: str = "none") -> None:
         super().__init__()
-        Checks("nn.GeluSum").approximation(approximate)
+        Checks("nn.GeluSum").choice("approximate", approximate, GELUS)
         self.dim = dim
         self.keepdim = keepdim
         self.approximate = approximate
@@ -158,7 +185,7 @@ class BroadcastMask(nn.Module):
         if not isinstance(mask, Tensor):
             got = type(mask).__name__
             checks.fail(f"mask must be a tensor, but got {got}. Pass torch.tensor(mask)", TypeError)
-        checks.boolean(mask)
+        _check_mask(checks, mask)
         self.register_buffer("mask", mask.clone(), persistent=persistent)
         self.src = src
 

@@ -1,124 +1,158 @@
-"""Gives a module a subclass of its own class, whose one method is the rewritten trace.
+"""Gives a module a subclass of its own class, which has the rewritten methods.
 
 Unlike a bound method or a new module, that keeps state dict keys, hooks and DataParallel replicas.
 """
 
-import contextlib
+import abc
 import functools
 import linecache
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
-from fused_ops.patching._program import (
-    Kind,
-    NoProductError,
-    Path,
-    Step,
-    UnsupportedError,
-    Writer,
-    walk,
-)
-from fused_ops.patching._rewrite import Rewriter
-from fused_ops.patching._trace import Tracer, tensor_arguments
+from fused_ops.patching._patterns.pattern import Findings
+from fused_ops.patching._rewrite import Rewritten, rewrite
+from fused_ops.patching._tracing.bytecode import calls_super_of_own_class
+from fused_ops.patching._tracing.program import UnsupportedError
 
 # Blocks of one kind share a class, so that torch.compile sees one function.
 _classes: "weakref.WeakValueDictionary[tuple[Any, ...], type]" = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
-class Patch:
+class _Patch:
     base: type
-    method: str
-    operators: tuple[str, ...]
+    methods: tuple[str, ...]
+    operators: dict[str, list[str]]  # By kind.
 
 
-def patch_of(module: nn.Module) -> Patch | None:
-    return getattr(type(module), "_fused_ops_patch", None)
+def _patched_class(module: nn.Module) -> Any:
+    return next((cls for cls in type(module).__mro__ if "_fused_ops_patch" in vars(cls)), None)
 
 
-def gate_method(module: nn.Module) -> str:
-    """transformers' experts hold their gate in a method that each of their forwards may call."""
-    return "_apply_gate" if hasattr(type(module), "_apply_gate") else "forward"
-
-
-def _write_method(module: nn.Module, method: str, writer: Writer) -> tuple[str, list[str]]:
-    """The new method's source, and the operators in it."""
-    original = getattr(type(module), method)
-    names = tensor_arguments(original)
-    arguments = [Step(name, Kind.ARGUMENT) for name in names]
-    signature = ", ".join(["self", *names, "*_args", "**_kwargs"])
-    inherited = f"{writer.source(type(module))}.{method}"
-    fallback = f"{inherited}({signature})"
-    usual = [
-        "not _args",
-        "not _kwargs",
-        f"{inherited} is {writer.source(original)}",
-        *(writer.call(isinstance, a, torch.Tensor) for a in arguments),
-    ]
-
-    lines: list[str] = []
-    operators: list[str] = []
-    multiplies = False
-    for training in (False, True):
+def install(module: nn.Module, kinds: Sequence[str]) -> dict[str, Findings]:
+    """Patches with these kinds and those that it has already. A patch that is there never goes."""
+    patched = _patched_class(module)
+    # Parametrisations must keep their class on top, where they will look for it.
+    old = patched or parametrize.type_before_parametrizations(module)
+    before = patched._fused_ops_patch if patched else _Patch(old, (), {})
+    rewritten = rewrite(module, before.base, list(dict.fromkeys([*before.operators, *kinds])))
+    operators = {kind: f.operators for kind, f in rewritten.findings.items() if f.operators}
+    if operators and operators.keys() >= before.operators.keys():
         try:
-            trace = Tracer(writer, training).trace(Path("self", module), original, arguments)
-        except UnsupportedError:
-            if training and operators:
-                break  # It keeps its own code in training.
-            raise
-        products = (step for step in walk(trace.body) if step.operation.strip("i_") == "mul")
-        multiplies |= any(len(step.operands()) == 2 for step in products)
-        rewriter = Rewriter(trace, writer, training)
-        with torch.no_grad():
-            rewriter.run()
-        if rewriter.operators:
-            operators += rewriter.operators
-            lines.append(f"if {' and '.join(dict.fromkeys([*usual, *trace.guards]))}:")
-            lines += (f"    {line}" for line in writer.lines(trace.body, fallback, set()))
-        if not any(".training," in guard for guard in trace.guards):
-            break
-    if not operators:
-        error = UnsupportedError if multiplies or method != "forward" else NoProductError
-        raise error("it has no gate that fused_ops can compute")
-    return "\n    ".join([f"def {method}({signature}):", *lines, f"return {fallback}\n"]), operators
+            _check_subclassing(module, before.base, set(rewritten.sources) - set(before.methods))
+            new = _class_for(_Patch(before.base, tuple(rewritten.sources), operators), rewritten)
+            _change_class(module, old, new, {*before.methods, *rewritten.sources})
+            return rewritten.findings
+        except UnsupportedError as reason:
+            rewritten.refuse(list(operators), reason)
+    unchanged = {kind: Findings(refusal=f.refusal) for kind, f in rewritten.findings.items()}
+    return unchanged | {kind: Findings(names) for kind, names in before.operators.items()}
 
 
-def _make_class(patch: Patch, source: str, constants: dict[str, Any]) -> Any:
-    original = getattr(patch.base, patch.method)
-    filename = f"<fused_ops.patch of {patch.base.__qualname__} {hash(source):x}>"
+def uninstall(module: nn.Module) -> None:
+    if patched := _patched_class(module):
+        patch = patched._fused_ops_patch
+        _change_class(module, patched, patch.base, patch.methods)
+
+
+def restore(base: type, kinds: Sequence[str] = ("gate",)) -> Any:
+    """Starts a copy of a patched module. Pickles name this function, so it must stay here.
+
+    They hold no generated code: the module is traced again once it has its state.
+    """
+    module: nn.Module = object.__new__(base)  # `weights_only` lets no other class take a state.
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        install(module, kinds)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+def _check_subclassing(module: nn.Module, base: type, methods: Iterable[str]) -> None:
+    for method in methods:
+        if method in vars(module) and not _bindings(module, getattr(base, method)):
+            raise UnsupportedError(f"its {method} has been replaced")
+    if type(base) not in (type, abc.ABCMeta):
+        raise UnsupportedError(f"its metaclass, {type(base).__name__}, might notice a subclass")
+    for name, member in (item for cls in base.__mro__ for item in vars(cls).items()):
+        code = getattr(getattr(member, "fget", member), "__code__", None)
+        if (
+            name != "__init__"
+            and isinstance(code, types.CodeType)
+            and calls_super_of_own_class(code)
+        ):
+            raise UnsupportedError(f"its {name} calls `super` in a way that allows no subclass")
+
+
+def _subclass(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+    """Gets its bases afterwards, so that their `__init_subclass__` does not run."""
+    metaclass: Any = abc.ABCMeta if any(type(base) is abc.ABCMeta for base in bases) else type
+    cls = metaclass(name, (nn.Module,), members)
+    try:
+        cls.__bases__ = bases
+    except TypeError as error:
+        raise UnsupportedError("its class has slots") from error
+    return cls
+
+
+def _class_for(patch: _Patch, rewritten: Rewritten) -> type:
+    constants = rewritten.writer.constants
+    key = (patch.base, *rewritten.sources.values(), *map(id, constants.values()))
+    if known := _classes.get(key):
+        return known
+
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        parts = super(patched, module).__reduce_ex__(protocol)
+        start = restore, (patch.base, tuple(patch.operators))
+        return (*start, *parts[2:]) if type(module) is patched else parts
+
+    members = {
+        "_fused_ops_patch": patch,
+        "__reduce_ex__": reduce,
+        "__module__": patch.base.__module__,
+        **{name: _compile(patch.base, name, s, constants) for name, s in rewritten.sources.items()},
+    }
+    # Device maps and wrapping policies know a block by its class's name.
+    patched: Any = _subclass(patch.base.__name__, (patch.base,), members)
+    return _classes.setdefault(key, patched)
+
+
+def _compile(base: type, method: str, source: str, constants: dict[str, Any]) -> Any:
+    original = getattr(base, method)
+    filename = f"<fused_ops.patch of {base.__qualname__} {hash(source):x}>"
     # So that tracebacks show the source.
     linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     # TorchScript compiles the original's source, with the names that it finds here.
     namespace = {k: v for k, v in original.__globals__.items() if not k.startswith("__")}
     namespace |= constants
     exec(compile(source, filename, "exec"), namespace)
-
-    def reduce(module: nn.Module, protocol: int) -> Any:
-        parts = super(patched, module).__reduce_ex__(protocol)
-        return (restore, (patch.base,), *parts[2:]) if type(module) is patched else parts
-
-    members = {
-        patch.method: functools.wraps(original)(namespace[patch.method]),
-        "_fused_ops_patch": patch,
-        "__reduce_ex__": reduce,
-        "__module__": patch.base.__module__,
-    }
-    # Device maps and wrapping policies know a block by its class's name.
-    patched: Any = type(patch.base.__name__, (patch.base,), members)
-    return patched
+    return functools.wraps(original)(namespace[method])
 
 
-def _change_class(module: nn.Module, new: type, method: str) -> None:
-    old = getattr(type(module), method)
-    module.__class__ = new
-    for name in _bindings(module, old):
-        vars(module)[name] = types.MethodType(getattr(new, method), module)
+def _rebased(cls: type, old: type, new: type) -> Any:
+    """FSDP and parametrisations put classes of their own on top."""
+    if cls is old or not issubclass(cls, old):
+        return new if cls is old else cls
+    bases = tuple(_rebased(base, old, new) for base in cls.__bases__)
+    return _subclass(cls.__name__, bases, dict(vars(cls)))
+
+
+def _change_class(module: nn.Module, old: type, new: type, methods: Iterable[str]) -> None:
+    if new is old:
+        return
+    module.__class__ = _rebased(type(module), old, new)
+    for method in methods:
+        for name in _bindings(module, getattr(old, method)):
+            vars(module)[name] = types.MethodType(getattr(new, method), module)
 
 
 def _bindings(module: nn.Module, function: Callable[..., Any]) -> list[str]:
@@ -127,43 +161,3 @@ def _bindings(module: nn.Module, function: Callable[..., Any]) -> list[str]:
     return [
         name for name, bound in methods if bound.__func__ is function and bound.__self__ is module
     ]
-
-
-def install(module: nn.Module) -> Patch:
-    base, method, writer = type(module), gate_method(module), Writer()
-    if method in vars(module) and not _bindings(module, getattr(base, method)):
-        raise UnsupportedError(f"its {method} has been replaced")
-    source, operators = _write_method(module, method, writer)
-    patch = Patch(base, method, tuple(dict.fromkeys(operators)))
-    key = (base, source, *map(id, writer.constants.values()))
-    patched = _classes[key] = _classes.get(key) or _make_class(patch, source, writer.constants)
-    _change_class(module, patched, method)
-    return patch
-
-
-def _without_patch(cls: type) -> type:
-    """FSDP and parametrisations may have put classes of their own on top of ours."""
-    if "_fused_ops_patch" in vars(cls):
-        return cls.__bases__[0]
-    if not hasattr(cls, "_fused_ops_patch"):
-        return cls
-    return type(cls.__name__, tuple(map(_without_patch, cls.__bases__)), dict(vars(cls)))
-
-
-def uninstall(module: nn.Module, patch: Patch) -> None:
-    _change_class(module, _without_patch(type(module)), patch.method)
-
-
-def restore(base: type) -> Any:
-    """Starts a copy of a patched module. Pickles name this function, so it must stay here.
-
-    They hold no generated code: the module is traced again once it has its state.
-    """
-
-    def set_state(module: nn.Module, state: Any) -> None:
-        module.__class__ = base
-        module.__setstate__(state)
-        with contextlib.suppress(UnsupportedError):
-            install(module)
-
-    return object.__new__(type(base.__name__, (base,), {"__setstate__": set_state}))

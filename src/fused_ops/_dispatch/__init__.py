@@ -1,0 +1,1 @@
+"""What every operator shares. `operator.py` is the place to start."""

@@ -1,0 +1,83 @@
+"""Autocast rules: return float32 without a float32 copy of the inputs, or cast as F.linear does."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops._dispatch.checks import widened
+from fused_ops._dispatch.operator import Operator, map_results
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.library import LIBRARY
+
+EVERY_DEVICE = tuple(private.AUTOCAST_KEYS)
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _widen(args: Sequence[Any]) -> list[Any]:
+    return [a.float() if isinstance(a, Tensor) and a.dtype in _HALVES else a for a in args]
+
+
+def widened_twin(operator: Operator) -> Operator:
+    """`_<name>_widened`, which reads 16-bit inputs as they are, and returns float32."""
+
+    def widen(result: Tensor) -> Tensor:
+        return result.new_empty_strided(result.shape, result.stride(), dtype=widened(result.dtype))
+
+    twin = copy.copy(operator)
+    Operator.__init__(twin, f"_{operator.name}_widened")
+    vars(twin).update(
+        checks=operator.checks,
+        fake=lambda *args: map_results(widen, operator.fake(*args)),
+        reference=lambda *args: operator.reference(*_widen(args)),
+        batched=lambda in_dims, *args: operator.batched(in_dims, *_widen(args)),
+    )
+    return twin
+
+
+def register_widening(operator: Operator, twin: Operator) -> None:
+    def kernel(*args: Any) -> Any:
+        with private.without_autocast():
+            if not any(isinstance(arg, Tensor) and arg.dtype in _HALVES for arg in args):
+                return operator.overload(*args)
+            if private.is_tracing() or torch.compiler.is_exporting():
+                # A saved graph names public operators only.
+                return operator.overload(*_widen(args))
+            return twin.overload(*args)
+
+    for device in operator.widens_on:
+        LIBRARY.impl(
+            operator.overload, operator.with_defaults(kernel), private.AUTOCAST_KEYS[device]
+        )
+
+
+def is_enabled(device: str) -> bool:
+    return device in private.AUTOCAST_KEYS and torch.is_autocast_enabled(device)
+
+
+def narrowed(args: Sequence[Any], device: str) -> list[Any]:
+    """The arguments as autocast would give them to `F.linear`."""
+    if not is_enabled(device):
+        return list(args)
+    dtype = torch.get_autocast_dtype(device)
+
+    def is_eligible(arg: Any) -> bool:
+        is_float = isinstance(arg, Tensor) and arg.is_floating_point()
+        return is_float and arg.dtype != torch.float64 and arg.device.type == device
+
+    return [arg.to(dtype) if is_eligible(arg) else arg for arg in args]
+
+
+def register_narrowing(operator: Operator) -> None:
+    op = operator.overload
+
+    def kernel(device: str, *args: Any) -> Any:
+        cast = narrowed(args, device)
+        with private.without_autocast():
+            return op(*cast)
+
+    for device, key in private.AUTOCAST_KEYS.items():
+        LIBRARY.impl(op, partial(kernel, device), key)

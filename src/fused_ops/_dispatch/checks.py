@@ -1,0 +1,70 @@
+"""The checks that operators share, for fake tensors and references. csrc/ops has their twins."""
+
+from collections.abc import Collection
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from fused_ops._dispatch.layout import holds
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of the arithmetic."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Checks:
+    """Knows the operator's name, for its messages."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def fail(self, message: str, error: type[Exception] = ValueError) -> NoReturn:
+        raise error(f"fused_ops.{self.op}: {message}")
+
+    def choice(self, name: str, value: str, choices: Collection[str]) -> None:
+        if value not in choices:
+            listed = ", ".join(f"'{choice}'" for choice in choices)
+            self.fail(f"{name} must be one of {listed}, but got '{value}'")
+
+    def index(self, name: str, index: int, count: int) -> None:
+        if holds(index < -count) or holds(index >= count):
+            self.fail(f"{name} must be in [{-count}, {count - 1}], but got {index}", IndexError)
+
+    def dense(self, name: str, tensor: Tensor) -> None:
+        if tensor.layout != torch.strided:
+            self.fail(f"{name} must have layout torch.strided, but got {tensor.layout}")
+
+    def floating(self, name: str, tensor: Tensor) -> None:
+        self.dense(name, tensor)
+        if tensor.dtype not in FLOAT_DTYPES:
+            self.fail(
+                f"{name} must be float16, bfloat16, float32 or float64, but got {tensor.dtype}"
+            )
+
+    def has_dimensions(self, name: str, tensor: Tensor) -> None:
+        if tensor.dim() == 0:
+            self.fail(f"{name} must have at least one dimension, but got a scalar")
+
+    def like_x(self, name: str, tensor: Tensor, x: Tensor) -> None:
+        self.dense(name, tensor)
+        if tensor.dtype != x.dtype:
+            self.fail(f"{name} must be {x.dtype} like x, but got {tensor.dtype}")
+        if tensor.device != x.device:
+            self.fail(f"{name} must be on {x.device} like x, but got {tensor.device}")
+
+    def broadcast(self, first_name: str, first: Tensor, second_name: str, second: Tensor) -> None:
+        """Two floating-point tensors that broadcast together."""
+        self.floating(first_name, first)
+        self.floating(second_name, second)
+        both = f"{first_name} and {second_name}"
+        devices = [t.device for t in (first, second) if t.dim() > 0 or t.device.type != "cpu"]
+        if len(set(devices)) > 1:
+            self.fail(f"{both} must be on one device, but got {first.device} and {second.device}")
+        for a, b in zip(reversed(first.shape), reversed(second.shape), strict=False):
+            if holds(a != b) and holds(a != 1) and holds(b != 1):
+                shapes = f"{list(first.shape)} and {list(second.shape)}"
+                self.fail(f"{both} must broadcast together, but got shapes {shapes}")

@@ -1,0 +1,71 @@
+"""The pieces of plain PyTorch that several operators' references share."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fused_ops._dispatch.binary import combined
+from fused_ops._dispatch.checks import widened
+
+# Beyond this, every activation is exactly 0 or exactly linear, even in float64.
+SATURATION = 800.0
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return number if abs(number) <= torch.finfo(dtype).max else math.copysign(math.inf, number)
+
+
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    """Its derivative is 1 at the bounds, where that of `torch.clamp` depends on the release."""
+    return torch.where(x > high, high, torch.where(x < low, low, x))
+
+
+def _self_gated(cdf: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    def activation(g: Tensor) -> Tensor:
+        bounded = clamp(g, -SATURATION, SATURATION)  # Keeps inf * 0 out, of derivatives too.
+        return torch.where(g > SATURATION, g, bounded * cdf(bounded))
+
+    return activation
+
+
+def _tanh_cdf(g: Tensor) -> Tensor:
+    return torch.sigmoid(math.sqrt(8 / math.pi) * (g + 0.044715 * g * g * g))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": _self_gated(lambda g: torch.erfc(-g * math.sqrt(0.5)) / 2),
+    "gelu_tanh": _self_gated(_tanh_cdf),
+    "silu": _self_gated(torch.sigmoid),
+    "quick_gelu": _self_gated(lambda g: torch.sigmoid(1.702 * g)),
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+}
+
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+GATE_PARTS = ("second", "first", "even")
+
+
+def gated_product(
+    gate: Tensor, value: Tensor, activation: str, limit: float | None = None, offset: float = 0.0
+) -> Tensor:
+    both = combined(gate, value)
+    dtype = widened(both.exact)
+    gate, value = gate.to(dtype), value.to(dtype)
+    if limit is not None:
+        limit = _rounded(limit, dtype)
+        gate, value = clamp(gate, -math.inf, limit), clamp(value, -limit, limit)
+    if offset != 0:
+        value = value + _rounded(offset, dtype)
+    return (ACTIVATIONS[activation](gate) * value).to(both.promoted)
+
+
+def halves(x: Tensor, dim: int, gate: str) -> tuple[Tensor, Tensor]:
+    """The gate and the value in `x`, as views. `dim` counts from the start."""
+    half = x.shape[dim] // 2
+    if gate == "even":
+        first, second = x.unflatten(dim, (half, 2)).unbind(dim + 1)
+    else:
+        first, second = x.split_with_sizes((half, half), dim)
+    return (second, first) if gate == "second" else (first, second)

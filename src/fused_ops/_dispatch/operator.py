@@ -1,0 +1,139 @@
+"""The description of an operator, from which `register` derives all that PyTorch asks of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops._dispatch.checks import Checks
+from fused_ops._dispatch.samples import Sample
+from fused_ops._dispatch.sharding import Rule
+from fused_ops._runtime import torch_private as private
+
+Named = SimpleNamespace
+"""Has an attribute for each parameter, as in `needs.weight` and `in_dims.x`."""
+Gradients = Mapping[str, Tensor | None]
+"""By parameter. One that is not needed is ignored, and may be missing."""
+
+OPERATORS: dict[str, "Operator"] = {}
+"""The public ones, once they are registered."""
+
+
+class Operator(ABC):
+    """Where a method has `*args`, a subclass names all the parameters of the schema, in order.
+
+    With several results, `fake`, `reference` and `batched` return a tuple, and `grad` is one.
+    """
+
+    samples: Sequence[Sample] = ()
+    """Calls for the self-check and the contract tests."""
+    widens_on: Iterable[str] = ()
+    """The devices on which autocast makes it return float32, by calling `_<name>_widened`."""
+    narrows = False
+    """Whether autocast casts its arguments, as for `F.linear`."""
+    intermediates: Sequence[str] = ()
+    """What `_<name>_training` returns after the results. The backward gets them after `args`."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.checks = name, Checks(name)
+        self.overload: private.Overload = getattr(torch.ops.fused_ops, name).default
+        self.schema = private.Schema(self.overload)
+        self.subclass_rules: dict[type, Callable[..., Any]] = {}
+        """What runs in its place, above autograd, when a tensor has one of these types."""
+
+    def named(self, values: Iterable[Any]) -> Named:
+        return Named(**dict(zip(self.schema.names, values, strict=True)))
+
+    @abstractmethod
+    def check(self, *args: Any, **kwargs: Any) -> None:
+        """Raises what csrc/ops would. The other methods get only arguments that have passed."""
+
+    @abstractmethod
+    def fake(self, *args: Any, **kwargs: Any) -> Any:
+        """An empty tensor with the result's shape, dtype and strides."""
+
+    def fake_intermediates(self, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
+        return ()
+
+    @abstractmethod
+    def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """The result in plain PyTorch: computed in at least float32, and rounded once."""
+
+    def saves(self, needs: Named, *args: Any, **kwargs: Any) -> tuple[str, ...]:
+        """The tensors that the needed gradients use. The backward gets None for the others."""
+        return (*self.schema.tensors, *self.intermediates)
+
+    @abstractmethod
+    def backward(self, needs: Named, grad: Any, *args: Any, **kwargs: Any) -> Gradients:
+        """The gradients, by our kernels."""
+
+    def differentiable_backward(
+        self, needs: Named, grad: Any, *args: Any, **kwargs: Any
+    ) -> Gradients:
+        """The gradients in plain PyTorch. With intermediates, `grad` ends in theirs, or Nones."""
+        return differentiate(self.reference, needs, grad, **vars(self.named(args)))
+
+    @abstractmethod
+    def batched(self, in_dims: Named, *args: Any, **kwargs: Any) -> Any:
+        """The result under vmap, with the batch as its first dimension."""
+
+    @abstractmethod
+    def sharding(self, *args: Any, **kwargs: Any) -> Rule:
+        """The dimensions along which the work can be split."""
+
+    def checked_reference(self, *args: Any) -> Any:
+        self.check(*args)
+        return self.reference(*args)
+
+    def checked_fake(self, *args: Any) -> Any:
+        self.check(*args)
+        return self.fake(*args)
+
+    def with_defaults(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The dispatcher drops trailing arguments that equal their defaults."""
+        defaults = self.schema.defaults
+        return lambda *args: function(*args, *defaults[len(args) :])
+
+
+def differentiate(
+    formula: Callable[..., Any], needs: Named, grad: Any, /, **arguments: Any
+) -> dict[str, Tensor]:
+    """A formula's gradients for the arguments that need one. They can be differentiated again."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh views keep the gradients apart where one argument was computed from another.
+        inputs = {name: x.view_as(x) for name, x in arguments.items() if getattr(needs, name)}
+        results = as_tuple(formula(*(arguments | inputs).values()))
+        pairs = [(r, g) for r, g in zip(results, as_tuple(grad), strict=True) if r.requires_grad]
+        outputs, grads = zip(*pairs, strict=True)
+        found = torch.autograd.grad(outputs, [*inputs.values()], grads, create_graph=create_graph)
+    return dict(zip(inputs, found, strict=True))
+
+
+def anywhere_like(tensor: Tensor) -> Tensor:
+    """Stands in for an argument that was not saved, since the operator is linear in it."""
+    anywhere = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    anywhere.requires_grad = True  # torch.func forbids requires_grad_().
+    return anywhere
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def map_results(function: Callable[..., Any], results: Any, *others: Any) -> Any:
+    """Applies the function to one result or to each of several, with their twins in `others`."""
+    if isinstance(results, tuple):
+        return tuple(map(function, results, *others))
+    return function(results, *others)
+
+
+def on_meta(arg: Any, dropped_dim: int | None = None) -> Any:
+    """A tensor's shape and dtype alone, for `check` and `fake`. Other arguments pass."""
+    if not isinstance(arg, Tensor):
+        return arg
+    shape = [size for d, size in enumerate(arg.shape) if d != dropped_dim]
+    return torch.empty(shape, dtype=arg.dtype, device="meta")

@@ -1,0 +1,109 @@
+"""Connects a described operator to PyTorch's dispatcher."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from fused_ops._dispatch import autocast
+from fused_ops._dispatch.autograd import Autograd
+from fused_ops._dispatch.operator import OPERATORS, Operator, as_tuple, map_results, on_meta
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.library import LIBRARY, warn_if_built_without
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+AUTOGRADS: dict[Operator, Autograd] = {}
+"""Of the public operators, and of their twins for autocast."""
+_SUBCLASSES: dict[type, Callable[..., Any]] = {}
+
+
+def register(operator: Operator) -> Callable[..., Any]:
+    """Returns the quickest way to call it, which takes every argument by position."""
+    OPERATORS[operator.name] = operator
+    _connect(operator)
+    if operator.widens_on:
+        twin = autocast.widened_twin(operator)
+        _connect(twin)
+        autocast.register_widening(operator, twin)
+    if operator.narrows:
+        autocast.register_narrowing(operator)
+    if operator.intermediates:
+        register_private(
+            f"_{operator.name}_training",
+            lambda *args: (
+                *as_tuple(operator.checked_fake(*args)),
+                *operator.fake_intermediates(*args),
+            ),
+        )
+    return AUTOGRADS[operator].short_path(getattr(torch.ops.fused_ops, operator.name))
+
+
+def quick_overload(name: str) -> Callable[..., Any]:
+    """What `register` returned, but graphs name the operator's overload."""
+    return AUTOGRADS[OPERATORS[name]].short_path(OPERATORS[name].overload)
+
+
+def register_private(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """For helper operators, which only run on our kernels and are never differentiated."""
+    torch.library.register_fake(f"fused_ops::{name}", fake, lib=LIBRARY)
+    return private.operator(name)
+
+
+def register_subclass(subclass: type, run: Callable[..., Any]) -> None:
+    """Calls on such tensors go to `run(operator, *args)`, for later operators too."""
+    _SUBCLASSES[subclass] = run
+    for operator in AUTOGRADS:
+        _connect_subclass(operator, subclass)
+
+
+def _connect_subclass(operator: Operator, subclass: type) -> None:
+    run = operator.with_defaults(partial(_SUBCLASSES[subclass], operator))
+    # Where gradients are needed it runs above autograd, which then follows what it does.
+    operator.subclass_rules[subclass] = run
+    torch.library.register_torch_dispatch(
+        operator.overload, subclass, lambda cls, op, types, args, kwargs: run(*args), lib=LIBRARY
+    )
+
+
+def _connect(operator: Operator) -> None:
+    op, defaults = operator.overload, operator.schema.defaults
+
+    def batched(info: Any, in_dims: Sequence[int | None], *given: Any) -> tuple[Any, Any]:
+        args = *given, *defaults[len(given) :]
+        dims = *in_dims, *[None] * (len(args) - len(given))
+        operator.check(*map(on_meta, args, dims))  # Errors speak of one example, as callers do.
+        results = operator.batched(operator.named(dims), *args)
+        return results, map_results(lambda _: 0, results)
+
+    def without_kernel(*args: Any) -> Any:
+        empty = operator.checked_fake(*args)  # Compiled graphs rely on its strides.
+        warn_if_built_without(as_tuple(empty)[0])
+        return map_results(torch.Tensor.copy_, empty, operator.reference(*args))
+
+    AUTOGRADS[operator] = Autograd(operator)
+    torch.library.register_fake(op, operator.with_defaults(operator.checked_fake), lib=LIBRARY)
+    torch.library.register_vmap(op, batched, lib=LIBRARY)
+    LIBRARY.impl(op, operator.with_defaults(without_kernel), "CompositeExplicitAutograd")
+    LIBRARY.impl(op, AUTOGRADS[operator].kernel(), "Autograd")
+    for subclass in _SUBCLASSES:
+        _connect_subclass(operator, subclass)
+
+
+def reference_of(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """The twin in `fused_ops.reference` of an operator's public function."""
+    operator, signature = OPERATORS[function.__name__], inspect.signature(function)
+
+    def reference(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        result: Result = operator.checked_reference(*bound.arguments.values())
+        return result
+
+    reference.__module__, reference.__doc__ = "fused_ops.reference", function.__doc__
+    reference.__name__ = reference.__qualname__ = function.__name__
+    vars(reference)["__signature__"] = signature
+    return reference

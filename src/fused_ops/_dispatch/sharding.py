@@ -1,0 +1,32 @@
+"""Says along which dimensions an operator's work can be split, as einsum would: by labelling them.
+
+Each dimension of a device mesh splits one label. An argument that lacks it is replicated, and its
+gradient is a partial sum. So is a result that lacks it. A dimension labelled None is never split.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+Labels = Sequence[Hashable | None]
+
+
+@dataclass
+class Rule:
+    arguments: dict[str, Labels]
+    """The first that is sharded along a label decides the split."""
+    results: Sequence[Labels]
+    local: Callable[..., Any] | None = None
+    """What each rank calls instead, with the operator and then its arguments."""
+    shapes: Sequence[Sequence[int]] | None = None
+    """Of what `local` gives, put together, if that is not yet the result."""
+    finish: Callable[..., Any] | None = None
+    """From there to the result."""
+
+
+def aligned(tensor: Tensor, shape: Sequence[int]) -> Labels:
+    """The labels of a tensor that broadcasts to `shape`, whose dimensions go by their numbers."""
+    first = len(shape) - tensor.dim()
+    return [d if size == shape[d] else None for d, size in enumerate(tensor.shape, first)]

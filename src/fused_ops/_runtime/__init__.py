@@ -1,0 +1,1 @@
+"""Loads the compiled library, and meets the PyTorch that is installed."""

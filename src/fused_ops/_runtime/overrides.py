@@ -1,0 +1,60 @@
+"""Tells whether PyTorch's own code has been overridden, which a fused operator would ignore."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling, is_exporting
+
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.torch_private import (
+    count_dispatch_modes,
+    has_function_modes,
+    has_global_hooks,
+)
+
+
+def is_from_torch(value: Any) -> bool:
+    if isinstance(value, types.FunctionType):  # `functools.wraps` copies `__module__`.
+        home = value.__globals__.get("__name__", "")
+    else:
+        home = getattr(value, "__module__", None) or type(value).__module__
+    return bool(home.partition(".")[0] == "torch")
+
+
+def stock(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """The function to compare with later, or None if someone has replaced it already."""
+    return function if is_from_torch(function) else None
+
+
+_MODULE_CALL = stock(nn.Module.__call__)
+_checkpointed_under_mode = False
+
+
+def is_overridden() -> bool:
+    """Whether a global hook or a mode from outside PyTorch has a say in every module's call."""
+    if has_global_hooks():
+        return True
+    if is_dynamo_compiling():
+        return _any_foreign(private.function_modes())
+    if nn.Module.__call__ is not _MODULE_CALL and not is_exporting():
+        return True
+    if has_function_modes() or count_dispatch_modes() or _checkpointed_under_mode:
+        return _is_under_foreign_mode()
+    return False
+
+
+def _any_foreign(modes: list[Any]) -> bool:
+    return any(not type(mode).__module__.startswith("torch.") for mode in modes)
+
+
+def _is_under_foreign_mode() -> bool:
+    """A checkpoint must recompute as its forward ran, although its modes are gone by then."""
+    global _checkpointed_under_mode
+    found = _any_foreign(private.function_modes() + private.dispatch_modes())
+    if not private.has_saved_tensor_hooks():
+        return found
+    if not private.is_in_backward():
+        _checkpointed_under_mode = found
+    return _checkpointed_under_mode

@@ -1,0 +1,183 @@
+"""The private PyTorch names that the package leans on. Check them after an upgrade."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from operator import or_
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+Overload = torch._ops.OpOverload
+# The last two stand in for the first two while a graph is traced.
+PLAIN_TENSORS = (torch.nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)
+
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+in_func_transform = torch._C._are_functorch_transforms_active
+below_autograd = torch._C._AutoDispatchBelowAutograd
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_tracing = torch._C._is_tracing
+is_batched = torch._C._functorch.is_legacy_batchedtensor  # From `is_grads_batched=True`.
+
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
+has_function_modes = torch._C._is_torch_function_mode_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_profiler_enabled = torch._C._autograd._profiler_enabled
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
+
+_traced_a_tangent = False
+
+
+def has_tangent(args: tuple[Any, ...]) -> bool:
+    """Whether forward-mode autograd tracks any argument. The first is a tensor."""
+    global _traced_a_tangent
+    # Looking costs microseconds, so look only inside a dual level. torch.compile opens levels
+    # without recording them, but it first traces with tensor subclasses: once that has shown us a
+    # tangent, always look.
+    subclass = type(args[0]) is not torch.Tensor
+    if not (subclass or _traced_a_tangent or forward_ad._current_level >= 0):
+        return False
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.layout == torch.strided]
+    found = any(torch._unpack_dual(tensor, 0)[1] is not None for tensor in tensors)
+    if found and subclass:
+        _traced_a_tangent = True
+    return found
+
+
+def is_ordinary_call() -> bool:
+    """Whether no mode, transform, tangent, autocast or tracer has a say, and autograd is in play."""
+    return not (
+        _is_inference_mode_enabled()
+        or has_function_modes()
+        or count_dispatch_modes()
+        or is_any_autocast_enabled()
+        or in_func_transform()
+        or is_tracing()
+        or _traced_a_tangent
+        or forward_ad._current_level >= 0
+    )
+
+
+def records_unobserved() -> bool:
+    """Whether the dispatcher would reach the Autograd key, with no profiler to see it pass."""
+    return not (_is_profiler_enabled() or _is_excluded(_AUTOGRAD))
+
+
+def operator(name: str) -> Callable[..., Any]:
+    """One of ours, without its Python wrapper."""
+    call: Callable[..., Any] = getattr(torch.ops.fused_ops, name).default._op
+    return call
+
+
+def fast_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its Python wrapper, which serves torch.func."""
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return apply
+
+
+def with_zeros(ctx: Any, grads: Sequence[torch.Tensor | None], count: int) -> list[torch.Tensor]:
+    """A Function's first `count` gradients, with zeros for the missing ones. One must be there."""
+    device = next(grad.device for grad in grads if grad is not None)
+    return [
+        torch.zeros(output.shape, dtype=output.dtype, device=device) if grad is None else grad
+        for grad, output in zip(grads[:count], ctx._input_metadata, strict=False)
+    ]
+
+
+class Schema:
+    def __init__(self, op: Overload) -> None:
+        arguments = op._schema.arguments
+        self.names: tuple[str, ...] = tuple(argument.name for argument in arguments)
+        self.tensors = tuple(a.name for a in arguments if a.type.isSubtypeOf(_OPTIONAL_TENSOR))
+        self.defaults = tuple(argument.default_value for argument in arguments)
+        """None where there is none."""
+        self.results = len(op._schema.returns)
+
+
+_OPTIONAL_TENSOR = torch._C.OptionalType.ofTensor()
+
+AUTOCAST_KEYS = {
+    "cpu": "AutocastCPU",
+    "cuda": "AutocastCUDA",
+    "xpu": "AutocastXPU",
+    "mps": "AutocastMPS",
+}
+_AUTOCAST = functools.reduce(
+    or_,
+    (torch._C.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in AUTOCAST_KEYS.values()),
+)
+
+
+def without_autocast() -> Any:
+    """A context like `torch.autocast(enabled=False)` for every device, and far cheaper."""
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def function_modes() -> list[Any]:
+    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+
+
+def dispatch_modes() -> list[Any]:
+    return list(_python_dispatch._get_current_dispatch_mode_stack())
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Real tensors and plain autograd, whatever the caller has switched on."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+    ):
+        yield
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def count_owners(tensor: torch.Tensor) -> tuple[int, int]:
+    """In C++: of the tensor, and of its memory."""
+    return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def has_global_hooks() -> bool:
+    every = torch.nn.modules.module
+    return bool(
+        every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+def runs_only_forward(module: torch.nn.Module) -> bool:
+    """Whether calling it runs its class's `forward` and nothing else, global hooks aside."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+# Module.__getattr__ takes microseconds, which a patched block would pay some thirty times a call.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters

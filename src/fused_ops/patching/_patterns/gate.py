@@ -1,0 +1,483 @@
+"""Gated blocks: `act(gate) * (value + offset)`, and as many steps around it as can be taken.
+
+A block falls back from gated_mlp to the projecting operators, to glu, to act_mul, to its own code.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fused_ops._dispatch.formulas import ACTIVATIONS, gated_product, halves
+from fused_ops._dispatch.registration import quick_overload
+from fused_ops._runtime.overrides import stock
+from fused_ops.linear._layers import plain_parameters
+from fused_ops.patching._patterns.pattern import Findings, Pattern
+from fused_ops.patching._tracing.guards import is_floating, is_unchanged, snapshot
+from fused_ops.patching._tracing.pointwise import CLAMPS, Inlined, Pointwise
+from fused_ops.patching._tracing.program import Kind, Lookup, Step, UnsupportedError, walk
+from fused_ops.patching._tracing.rewriter import Replacement, Rewriter
+
+Options = tuple[str, float | None, float]
+"""As act_mul takes them."""
+
+_GATE_WORDS = {
+    *("gelu", "silu", "sigmoid", "relu", "glu"),
+    *("act", "act_fn", "activation", "activation_fn"),
+}
+
+
+class GatePattern(Pattern):
+    def method(self, module: nn.Module) -> str:
+        """transformers gives all experts an `_apply_gate`, even those that never call it."""
+        if not hasattr(type(module), "_apply_gate"):
+            return "forward"
+        if not getattr(module, "has_gate", True):
+            raise UnsupportedError("its experts have no gate")
+        mode = getattr(getattr(module, "config", None), "_experts_implementation", None)
+        called = inspect.unwrap(type(module).forward).__code__.co_names
+        if mode == "eager" and "_apply_gate" not in called:
+            raise UnsupportedError('the "eager" experts mode has its gate inside a loop over data')
+        return "_apply_gate"
+
+    def rewrite(self, rewriter: Rewriter) -> Findings:
+        findings = Findings()
+        if any(map(_is_product, walk(rewriter.trace.body))):
+            findings.refusal = "it has no gate that fused_ops can compute"
+        for block in rewriter.blocks():
+            for step in reversed(list(block)):  # An activation may hold products of its own.
+                for formula in _formulas(rewriter.pointwise, block, step):
+                    if _Fuser(rewriter, block, formula).run(findings):
+                        break
+        return findings
+
+    def resembles(self, module: nn.Module) -> bool:
+        """It has weights, a product and something like an activation."""
+        if hasattr(type(module), "_apply_gate"):
+            return getattr(module, "has_gate", True)
+        forward = type(module).forward
+        code = getattr(inspect.unwrap(forward), "__code__", forward.__code__)
+        multiplies = "mul" in code.co_names or any(
+            i.opname.endswith("_MULTIPLY") or (i.opname == "BINARY_OP" and i.argrepr in ("*", "*="))
+            for i in dis.get_instructions(code)
+        )
+        has_activation = not _GATE_WORDS.isdisjoint(code.co_names) or any(
+            "activation" in type(child).__module__ for child in module.children()
+        )
+        has_weights = any(parameter.dim() > 1 for parameter in module.parameters())
+        is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
+        return multiplies and has_activation and has_weights and not is_stack
+
+
+# Recognition
+
+
+@dataclass
+class _Formula:
+    gate: Step
+    value: Step
+    steps: list[Step]  # From those two to the product.
+    inlined: Inlined
+    options: Options
+    saves_inputs: bool  # Whether eager keeps gate and value themselves for its backward.
+
+
+@dataclass
+class _Halving:
+    packed: Step
+    steps: list[Step]
+    dim: int
+    gate: str
+    sizes: tuple[Any, ...] = ()  # Where the code names the half's size.
+
+
+def _is_product(step: Step) -> bool:
+    return step.operation in ("mul", "imul", "mul_") and len(step.operands()) == 2
+
+
+def _formulas(pointwise: Pointwise, block: Sequence[Step], product: Step) -> Iterator[_Formula]:
+    """Each way to read a step as a gated product, from the one that covers the most."""
+    if product not in block or not _is_product(product) or product not in pointwise:
+        return
+    cone, ends = pointwise.cone(block, product)
+    pairs = itertools.permutations([*ends, *cone[:-1]], 2)
+    readings = [(pair, *pointwise.cone(block, product, pair)) for pair in pairs]
+    for (gate, value), steps, inputs in sorted(readings, key=lambda reading: -len(reading[1])):
+        inlined = pointwise.inline(steps)
+        if set(inputs) == {gate, value} and (options := _identify(inlined, gate, value)):
+            slope, saves_inputs = _differentiate(inlined, gate, value)
+            if options[0] != "relu" or slope == 0:  # `clamp(min=0)` may differ at its kink.
+                yield _Formula(gate, value, steps, inlined, options, saves_inputs)
+
+
+def _identify(inlined: Inlined, gate: Step, value: Step) -> Options | None:
+    """By its values in float64. Names play no part."""
+    gates, values = _grid()
+    try:
+        actual = inlined.evaluate({gate: gates.clone(), value: values.clone()})
+    except (ArithmeticError, RuntimeError, TypeError, ValueError):  # Not a formula of tensors.
+        return None
+    # Whatever the options, a product vanishes where the gate is far below zero.
+    if actual[gates == gates.min()].ne(0).any():
+        return None
+    numbers = set(filter(math.isfinite, inlined.numbers()))
+    # Clamps and offsets are rare, and the offset shows at value 0 alone.
+    limits: list[float | None] = [None]
+    if any(step.operation in CLAMPS for step in inlined.steps):
+        limits += sorted(number for number in numbers if number > 0)
+    offsets = [0.0]
+    if actual[values == 0].any():
+        offsets += sorted({sign * number for number in numbers for sign in (1, -1)})
+    for limit, offset, activation in itertools.product(limits, offsets, ACTIVATIONS):
+        expected, tolerance = _expected(activation, limit, offset)
+        if ((actual - expected).abs() <= tolerance).all():
+            return activation, limit, offset
+    return None
+
+
+def _differentiate(inlined: Inlined, gate: Step, value: Step) -> tuple[float, bool]:
+    """The derivative at gate 0, and whether autograd saved both inputs."""
+    leaves = [torch.tensor([x], device="cpu", requires_grad=True) for x in (0.0, 0.37)]
+    saved: list[Tensor] = []
+
+    def pack(tensor: Tensor) -> Tensor:
+        saved.append(tensor)
+        return tensor
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
+        inputs = [leaf.clone() for leaf in leaves]
+        product = inlined.evaluate({gate: inputs[0], value: inputs[1]})
+    saves_inputs = all(any(tensor is kept for kept in saved) for tensor in inputs)
+    return torch.autograd.grad(product, leaves)[0].item(), saves_inputs
+
+
+@functools.lru_cache(maxsize=128)
+def _expected(activation: str, limit: float | None, offset: float) -> tuple[Tensor, Tensor]:
+    """Values on the grid, and a tolerance that admits constants of eight digits."""
+    gates, values = _grid()
+    expected = gated_product(gates, values, activation, limit, offset)
+    factor = gated_product(torch.ones_like(gates), values, "relu", limit, offset)
+    return expected, 1e-7 * (expected.abs() + factor.abs())
+
+
+@functools.cache
+def _grid() -> tuple[Tensor, Tensor]:
+    """Dense where activations bend, and far enough out to show any clamp."""
+    far = [10 ** (power / 2) for power in range(-8, 78, 3)]
+    gates = [0, *(i / 7.3 for i in range(1, 100)), *far]
+    axes = [
+        torch.tensor([*half, *(-x for x in half)], dtype=torch.float64, device="cpu")
+        for half in (gates, [0, 0.3, 1.7, 9, *far[::4]])
+    ]
+    first, second = torch.meshgrid(*axes, indexing="ij")
+    return first.contiguous(), second.contiguous()
+
+
+def _find_halving(gate: Step, value: Step) -> _Halving | None:
+    if not gate.operation == value.operation == "getitem" or gate.args[0] is not value.args[0]:
+        return None
+    whole, indices, steps = gate.args[0], (gate.args[1], value.args[1]), [gate, value]
+    if all(type(index) is tuple for index in indices):
+        return _find_slices(whole, steps, *indices)
+    if whole.operation == "unpacked" and whole.args[1] == 2:
+        steps, whole = [whole, *steps], whole.args[0]
+    if indices not in ((0, 1), (1, 0)) or whole.operation not in ("chunk", "split"):
+        return None
+    given = dict(zip(("input", "size", "dim"), whole.args, strict=False))
+    sizes = ("chunks", "split_size", "split_size_or_sections")
+    given |= {"size" if name in sizes else name: arg for name, arg in whole.kwargs.items()}
+    packed, size, dim = given.pop("input", None), given.pop("size", None), given.pop("dim", 0)
+    if given or len(whole.args) > 3 or not isinstance(packed, Step) or type(dim) is not int:
+        return None
+    steps, part = [whole, *steps], ("first", "second")[indices[0]]
+    if whole.operation == "chunk":
+        return _Halving(packed, steps, dim, part) if type(size) is int and size == 2 else None
+    halves = tuple(size) if type(size) in (list, tuple) else (size, size)  # type: ignore[arg-type]
+    return _Halving(packed, steps, dim, part, halves) if len(halves) == 2 else None
+
+
+def _find_slices(
+    packed: Step, steps: list[Step], of_gate: tuple[Any, ...], of_value: tuple[Any, ...]
+) -> _Halving | None:
+    """Such as `[..., :n]` and `[..., n:]`, or `[:, ::2]` and `[:, 1::2]`."""
+    if not of_gate or not of_value or of_gate[:-1] != of_value[:-1]:
+        return None
+    *before, gate = of_gate
+    value, dim = of_value[-1], -1 if before == [...] else len(before)
+    if type(gate) is not slice or type(value) is not slice:
+        return None
+    if dim >= 0 and any(index != slice(None) for index in before):
+        return None
+    if gate in (slice(None, None, 2), slice(0, None, 2)) and value == slice(1, None, 2):
+        return _Halving(packed, steps, dim, "even")
+    for part, first, second in (("first", gate, value), ("second", value, gate)):
+        if first.start in (None, 0) and (first.step, second.stop, second.step) == (None,) * 3:
+            return _Halving(packed, steps, dim, part, (first.stop, second.start))
+    return None
+
+
+def _input_of(step: Step, *kinds: type) -> Step | None:
+    """The only argument of a call of a child, if that is or wraps one of these kinds."""
+    if step.kind != Kind.CHILD or step.kwargs or list(step.args) != step.operands()[:1]:
+        return None
+    is_of_kind = any(isinstance(module, kinds) for module in step.child.modules())
+    return step.operands()[0] if step.args and is_of_kind else None
+
+
+def _is_projected(step: Step) -> bool:
+    """Whether it comes from a child, a weight or a packed tensor, with more than one feature."""
+    if step.kind == Kind.CHILD:
+        return vars(step.child).get("out_features") != 1
+    return step.operation in ("linear", "matmul", "bmm", "chunk", "split") or any(
+        map(_is_projected, step.operands())
+    )
+
+
+# Rewriting
+
+
+@dataclass
+class _Candidate:
+    operator: str
+    replacement: Replacement
+    is_ready: bool = True  # With what is attached to the children now.
+    only_in_training: bool = False
+
+
+def _largest(candidates: Sequence[_Candidate]) -> list[str]:
+    """The operator for evaluation, and that for training."""
+    in_evaluation = [each for each in candidates if not each.only_in_training]
+    return [each.operator for each in (*in_evaluation[:1], *candidates[:1])]
+
+
+class _Fuser:
+    """Nests the replacements of one product, the largest outside."""
+
+    def __init__(self, rewriter: Rewriter, block: list[Step], formula: _Formula) -> None:
+        self.rewriter, self.block, self.formula = rewriter, block, formula
+        self.activation, *self.clamp = formula.options
+        self.can_project = self.clamp == [None, 0]
+        # Only where the projection is fused too can nobody look at what the activation wrote.
+        self.can_multiply = not formula.inlined.works_in_place
+
+    def run(self, findings: Findings) -> bool:
+        rewriter, block, steps = self.rewriter, self.block, self.formula.steps
+        inputs = self.formula.gate, self.formula.value
+        if halving := _find_halving(*inputs):
+            candidates = list(self._packed(halving))
+        elif all(map(_is_projected, inputs)):  # Not a mask or a scale.
+            candidates = list(self._separate())
+        else:
+            return False
+
+        done = []
+        for candidate in candidates:
+            if other_side := rewriter.replace(block, candidate.replacement):
+                done.append(candidate)
+                block = other_side
+        smallest = _Candidate("act_mul", self._act_mul(inputs, steps))
+        if self.can_multiply and (
+            rewriter.replace(block, smallest.replacement)
+            or rewriter.replace_later(block, steps, inputs, self._act_mul)
+        ):
+            done.append(smallest)
+
+        findings.operators += _largest(done)
+        if done and rewriter.holds_now(rewriter.unchanged(steps)):
+            findings.current += _largest([each for each in done if each.is_ready])
+        return bool(done)
+
+    def _separate(self) -> Iterator[_Candidate]:
+        gate, value = layers = [self.formula.gate, self.formula.value]
+        x = _input_of(gate, nn.Linear)
+        if not self.can_project or not x or x is not _input_of(value, nn.Linear):
+            return
+        if chain := self._chain_to_output():
+            yield self._projecting(
+                "gated_mlp",
+                layers,
+                chain,
+                [_separate_parameters, x],
+                lambda weights, biases: [_gated_mlp, x, *weights, self.activation, *biases],
+            )
+        yield self._projecting(
+            "linear_act_mul",
+            layers,
+            [],
+            [_separate_parameters, x],
+            lambda weights, biases: [_linear_act_mul, x, *weights, *biases, self.activation],
+        )
+
+    def _packed(self, halving: _Halving) -> Iterator[_Candidate]:
+        packed, dim, sizes = halving.packed, halving.dim, halving.sizes
+        options = self.activation, halving.gate
+        if self.can_project and dim == -1 and (x := _input_of(packed, nn.Linear)):
+            if halving.gate != "even" and (chain := self._chain_to_output()):
+                yield self._projecting(
+                    "gated_mlp in training",
+                    [packed],
+                    chain,
+                    [_packed_parameters_in_training, x, sizes],
+                    lambda weights, biases: [_packed_mlp, x, *weights, *biases, *options],
+                    halving,
+                )
+            yield self._projecting(
+                "linear_glu",
+                [packed],
+                [],
+                [_packed_parameters, x, sizes],
+                lambda weights, biases: [_linear_glu, x, *weights, *biases, *options],
+                halving,
+            )
+        if self.can_multiply:
+            steps, rewriter = [*halving.steps, *self.formula.steps], self.rewriter
+            condition = rewriter.test(_can_halve, packed, dim, sizes)
+            condition &= rewriter.unchanged(self.formula.steps, packed)
+            chosen = self._saving([packed], steps, _glu, options[0], dim, halving.gate, *self.clamp)
+            yield _Candidate("glu", Replacement(steps, condition, chosen))
+
+    def _act_mul(self, inputs: Sequence[Step], unchecked: Sequence[Step]) -> Replacement:
+        steps, rewriter = self.formula.steps, self.rewriter
+        condition = rewriter.test(_can_gate, *inputs) & rewriter.unchanged(unchecked, inputs[0])
+        chosen = self._saving(inputs, steps, _act_mul, *self.formula.options)
+        return Replacement(steps, condition, chosen)
+
+    def _saving(
+        self, inputs: Sequence[Step], steps: Sequence[Step], operator: Any, *options: Any
+    ) -> list[Step]:
+        """Calls an operator that saves its inputs. Where eager does not, they may be overwritten."""
+        step, is_exposed = self.rewriter.step, self.rewriter.is_exposed
+        saves_more = step(_saves_more_than_eager, self.formula.saves_inputs, *inputs)
+        kept = [step(snapshot, each, saves_more, is_exposed(each, steps)) for each in inputs]
+        return [saves_more, *kept, step(operator, *kept, *options, name=steps[-1].name)]
+
+    def _projecting(
+        self,
+        operator: str,
+        layers: list[Step],
+        chain: list[Step],
+        test: list[Any],
+        call: Callable[[list[Lookup], list[Lookup]], list[Any]],
+        halving: _Halving | None = None,
+    ) -> _Candidate:
+        """`test` and what `call` makes are a function and its arguments. The test gets the layers."""
+        rewriter, formula, found = self.rewriter, self.formula, self.rewriter.writer.new_name()
+        steps = [*layers, *(halving.steps if halving else ()), *formula.steps, *chain]
+        layers, idle = [*layers, *chain[-1:]], chain[:-1]
+
+        condition = rewriter.test(*test, *(layer.target for layer in layers), into=found)
+        for step in idle:
+            condition &= rewriter.test(_passes_through, step.target)
+        condition &= rewriter.unchanged(formula.steps, layers[0].args[0])
+        parameters = [Lookup(f"{found}[{index}]", None) for index in range(2 * len(layers))]
+        chosen = rewriter.step(*call(parameters[::2], parameters[1::2]), name=steps[-1].name)
+
+        only_in_training = bool(halving and chain)
+        is_ready = bool(plain_parameters(*(layer.child for layer in layers))) and all(
+            _passes_through(step.child, only_in_training) for step in idle
+        )
+        return _Candidate(
+            operator, Replacement(steps, condition, [chosen]), is_ready, only_in_training
+        )
+
+    def _chain_to_output(self) -> list[Step]:
+        """The steps after the product up to a linear layer, if all between may do nothing."""
+        chain = self.formula.steps[-1:]
+        while len(users := self.rewriter.users(chain[-1])) == 1 and users[0] in self.block:
+            chain.append(users[0])
+            if _input_of(users[0], nn.Linear):
+                return chain[1:]
+            if not _input_of(users[0], *_IDLE):
+                break
+        return []
+
+
+# At run time. torch.compile traces these.
+
+_act_mul, _glu = quick_overload("act_mul"), quick_overload("glu")
+_linear_act_mul, _linear_glu = quick_overload("linear_act_mul"), quick_overload("linear_glu")
+_gated_mlp = quick_overload("gated_mlp")
+
+_IDLE = (nn.Dropout, nn.Identity)
+_DROPOUT, _IDENTITY = stock(nn.Dropout.forward), stock(nn.Identity.forward)
+_DROPOUT_FUNCTION = stock(nn.functional.dropout)
+
+
+def _passes_through(module: Any, training: bool = False) -> bool:
+    if is_unchanged(module, nn.Dropout, _DROPOUT):
+        is_idle = module.p == 0 or not (module.training or training)
+        return is_idle and nn.functional.dropout is _DROPOUT_FUNCTION
+    return is_unchanged(module, nn.Identity, _IDENTITY)
+
+
+def _has_order(tensor: Tensor) -> bool:
+    """Eager lays out its result in another way if an input repeats elements."""
+    return tensor.is_contiguous() or all(stride != 0 for stride in tensor.stride())
+
+
+def _can_gate(gate: Any, value: Any) -> bool:
+    if not is_floating(gate) or not is_floating(value):
+        return False
+    if gate.dtype != value.dtype or gate.device != value.device or gate.shape != value.shape:
+        return False
+    if gate.is_contiguous() and value.is_contiguous():
+        return True
+    return gate.stride() == value.stride() and _has_order(gate)
+
+
+def _are_halves(size: int, halves: tuple[Any, ...]) -> bool:
+    if not halves:
+        return size % 2 == 0
+    return all(isinstance(half, int | torch.SymInt) and 2 * half == size for half in halves)
+
+
+def _can_halve(packed: Any, dim: int, sizes: tuple[Any, ...]) -> bool:
+    if not is_floating(packed) or not -packed.dim() <= dim < packed.dim():
+        return False
+    return _are_halves(packed.shape[dim], sizes) and _has_order(packed)
+
+
+def _saves_more_than_eager(eager_saves: bool, *inputs: Tensor) -> bool:
+    if not torch.is_grad_enabled():
+        return False
+    needs = [tensor.requires_grad for tensor in inputs]
+    return any(needs) and not (eager_saves and all(needs))
+
+
+def _separate_parameters(x: Any, *layers: Any) -> list[Any]:
+    found = plain_parameters(*layers) if is_floating(x) else []
+    return found if found and found[0].shape == found[2].shape else []
+
+
+def _packed_parameters(x: Any, sizes: tuple[Any, ...], *layers: Any) -> list[Any]:
+    found = plain_parameters(*layers) if is_floating(x) else []
+    return found if found and _are_halves(found[0].shape[0], sizes) else []
+
+
+def _packed_parameters_in_training(x: Any, sizes: tuple[Any, ...], *layers: Any) -> list[Any]:
+    # Not the grad mode, which differs between a trace and its check.
+    is_training = type(layers[0]) is nn.Linear and layers[0].training
+    return _packed_parameters(x, sizes, *layers) if is_training else []
+
+
+def _packed_mlp(
+    x: Tensor,
+    weight: Tensor,
+    out_weight: Tensor,
+    bias: Tensor | None,
+    out_bias: Tensor | None,
+    activation: str,
+    gate: str,
+) -> Tensor:
+    """Unlike `linear_glu` and a layer, it does not keep the product for the backward."""
+    weights = halves(weight, 0, gate)
+    biases = (None, None) if bias is None else halves(bias, 0, gate)
+    result: Tensor = _gated_mlp(x, *weights, out_weight, activation, *biases, out_bias)
+    return result

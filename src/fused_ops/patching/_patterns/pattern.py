@@ -1,0 +1,39 @@
+"""What `patch` asks of a pattern."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from fused_ops.patching._tracing.rewriter import Rewriter
+
+
+@dataclass
+class Findings:
+    """What a pattern found in one module, for the report."""
+
+    operators: list[str] = field(default_factory=list)
+    """What runs while nothing is attached to the module."""
+    current: list[str] = field(default_factory=list)
+    """What runs with the adapters and hooks that it has now."""
+    refusal: str | None = None
+    """Why nothing is rewritten, if a user may wonder."""
+
+    def add(self, other: "Findings") -> None:
+        self.operators = list(dict.fromkeys([*self.operators, *other.operators]))
+        self.current = list(dict.fromkeys([*self.current, *other.current]))
+        self.refusal = self.refusal or other.refusal
+
+
+class Pattern(ABC):
+    @abstractmethod
+    def method(self, module: nn.Module) -> str:
+        """The method that may hold the pattern. It may raise an UnsupportedError."""
+
+    @abstractmethod
+    def rewrite(self, rewriter: Rewriter) -> Findings:
+        """Changes one trace of that method."""
+
+    @abstractmethod
+    def resembles(self, module: nn.Module) -> bool:
+        """Whether the report should say why the module was left alone."""

@@ -1,0 +1,70 @@
+"""What a rewritten method calls at run time, whatever its pattern. torch.compile traces it."""
+
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+from torch.compiler import is_compiling
+
+from fused_ops._dispatch import autocast
+from fused_ops._dispatch.checks import FLOAT_DTYPES
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.library import has_kernels
+from fused_ops._runtime.torch_private import PLAIN_TENSORS, runs_only_forward
+
+
+def is_same(value: Any, traced: Any) -> bool:
+    return type(value) is type(traced) and value == traced
+
+
+def is_method(value: Any, function: Callable[..., Any], owner: Any) -> bool:
+    return isinstance(value, MethodType) and value.__func__ is function and value.__self__ is owner
+
+
+def is_unchanged(module: Any, traced: Any, forward: Callable[..., Any] | None) -> bool:
+    return type(module) is traced and traced.forward is forward and runs_only_forward(module)
+
+
+def is_floating(tensor: Any) -> bool:
+    return (
+        type(tensor) in PLAIN_TENSORS
+        and tensor.dtype in FLOAT_DTYPES
+        and tensor.layout == strided
+        and not tensor.is_nested
+        and has_kernels(tensor)
+    )
+
+
+def is_outside_autocast(tensor: Tensor) -> bool:
+    return not (private.is_any_autocast_enabled() and autocast.is_enabled(tensor.device.type))
+
+
+def snapshot(tensor: Tensor, is_wanted: bool = True, is_exposed: bool = False) -> Tensor:
+    """The tensor as it is now, which no later write can reach.
+
+    That takes a copy only if something other than the caller's one variable leads to its memory.
+    """
+    if not is_wanted:
+        return tensor
+    if is_exposed or is_compiling() or type(tensor) is not Tensor or private.in_func_transform():
+        return tensor.clone()
+    if (sys.getrefcount(tensor), private.count_owners(tensor)) == _UNSHARED:
+        return tensor
+    return tensor.clone()
+
+
+def _count_as_snapshot_does(tensor: Tensor) -> tuple[int, tuple[int, int]]:
+    return sys.getrefcount(tensor), private.count_owners(tensor)
+
+
+def _count_unshared() -> tuple[int, tuple[int, int]]:
+    """The counts depend on the releases of Python and PyTorch."""
+    with private.without_modes():
+        tensor = torch.empty(1, device="cpu")
+        return _count_as_snapshot_does(tensor)
+
+
+_UNSHARED = _count_unshared()

@@ -1,0 +1,124 @@
+"""torch.compile, export and TorchScript."""
+
+import io
+
+import pytest
+import torch
+from cases import over_cases, permuted_inputs
+from helpers import assert_same, needs_torchscript, result_and_grads
+from torch.testing import assert_close
+
+import fused_ops
+
+
+class Call(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+
+    def forward(self, *tensors):
+        return self.case(*tensors)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    # A cached graph would hide a change to our fake kernels.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+def reloaded(module, save, load):
+    file = io.BytesIO()
+    save(module, file)
+    file.seek(0)
+    return load(file)
+
+
+def our_nodes(script):
+    kinds = [node.kind() for node in script.inlined_graph.nodes()]
+    return [kind for kind in kinds if kind.startswith("fused_ops::") or kind == "prim::PythonOp"]
+
+
+@pytest.mark.slow
+@over_cases()
+def test_opcheck(device, case):
+    tensors = [t.requires_grad_() for t in permuted_inputs(case, device, 2, 1, 0)]
+    outcomes = torch.library.opcheck(case.op.default, case.arguments(*tensors))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+@over_cases()
+def test_compile_with_dynamic_shapes(device, case):
+    compiled = torch.compile(Call(case), fullgraph=True, dynamic=True)
+    for shape, stance in [((4, 6, 16), "default"), ((10, 3, 24), "fail_on_recompile")]:
+        tensors = case.inputs(device, shape)
+        with torch.compiler.set_stance(stance):
+            assert_same(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
+    tensors = permuted_inputs(case, device, 2, 0, 1)
+    assert_close(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
+
+
+@pytest.mark.slow
+@over_cases()
+def test_compile_with_rows_that_depend_on_data(device, case):
+    def expert(chosen, *tensors):
+        rows = chosen.nonzero()[:, 0]
+        return case(*(tensor[:, rows] if tensor.dim() == 3 else tensor for tensor in tensors))
+
+    arguments = [torch.arange(6, device=device) % 2, *case.inputs(device)]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(expert, fullgraph=True, backend="aot_eager")
+        assert_same(compiled(*arguments), expert(*arguments))
+
+
+@pytest.mark.slow
+@over_cases()
+def test_compile_with_reduce_overhead(gpu, case):
+    compiled = torch.compile(Call(case), fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):  # Warm-up, recording, then replays.
+        torch.compiler.cudagraph_mark_step_begin()
+        tensors = case.inputs(gpu)
+        assert_same(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
+
+
+@pytest.mark.slow
+@over_cases()
+def test_export(device, case):
+    examples = tuple(case.inputs(device, requires_grad=True))
+    shapes = (tuple({1: torch.export.Dim("rows")} if t.dim() == 3 else None for t in examples),)
+    program = torch.export.export(Call(case), examples, dynamic_shapes=shapes)
+    program = reloaded(program, torch.export.save, torch.export.load)
+    for graph in (program.graph, program.run_decompositions().graph):
+        targets = [str(node.target) for node in graph.nodes]
+        assert [t for t in targets if "fused_ops" in t] == [f"fused_ops.{case.name}.default"]
+    tensors = case.inputs(device, (4, 9, 16))
+    assert_same(result_and_grads(program.module(), tensors), result_and_grads(case, tensors))
+
+
+@needs_torchscript
+@over_cases()
+def test_script(device, case):
+    script = torch.jit.script(getattr(fused_ops, case.name))
+    loaded = reloaded(script, torch.jit.save, torch.jit.load)
+    assert our_nodes(loaded) == [f"fused_ops::{case.name}"]
+    defaults = [argument.default_value for argument in script.schema.arguments]
+
+    def call(*tensors):  # A saved function loses its defaults.
+        arguments = case.arguments(*tensors)
+        return loaded(*arguments, *defaults[len(arguments) :])
+
+    for _ in range(3):  # The executor profiles, then optimises.
+        tensors = case.inputs(device)
+        assert_same(result_and_grads(call, tensors), result_and_grads(case, tensors))
+
+
+@needs_torchscript
+@over_cases()
+def test_trace(device, case):
+    script = torch.jit.trace(Call(case), case.inputs(device, requires_grad=True))
+    script = reloaded(script, torch.jit.save, torch.jit.load)
+    assert our_nodes(script) == [f"fused_ops::{case.name}"]
+    tensors = case.inputs(device, (8, 6, 16))
+    assert_same(result_and_grads(script, tensors), result_and_grads(case, tensors))

@@ -1,0 +1,105 @@
+"""What users have written and saved with earlier releases keeps working."""
+
+import inspect
+
+import pytest
+import torch
+from cases import CASES
+from helpers import CalledOperators, needs_torchscript, result_and_grads
+from saved_models import SAVED
+from torch.testing import assert_close
+
+import fused_ops
+
+SCHEMAS = [
+    'geglu(Tensor x, int dim=-1, str approximate="none", str gate="second") -> Tensor',
+    'swiglu(Tensor x, int dim=-1, str gate="second") -> Tensor',
+    'glu(Tensor x, str activation, int dim=-1, str gate="second", float? limit=None, '
+    "float offset=0.) -> Tensor",
+    "act_mul(Tensor gate, Tensor value, str activation, float? limit=None, float offset=0.) "
+    "-> Tensor",
+    'welsch_loss(Tensor input, Tensor target, float beta=1., str reduction="mean") -> Tensor',
+    'gelu_sum(Tensor x, int dim=0, bool keepdim=False, str approximate="none") -> Tensor',
+    "broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor",
+    'linear_glu(Tensor x, Tensor weight, Tensor? bias, str activation, str gate="second") '
+    "-> Tensor",
+    "linear_act_mul(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor? gate_bias, "
+    "Tensor? value_bias, str activation) -> Tensor",
+    "gated_mlp(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
+    "str activation, Tensor? gate_bias=None, Tensor? value_bias=None, Tensor? out_bias=None) "
+    "-> Tensor",
+    # A warm Inductor cache calls these by name after an upgrade.
+    "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
+    "float offset) -> Tensor",
+    "_act_mul_backward(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, "
+    "float offset, bool needs_gate, bool needs_value) -> (Tensor, Tensor)",
+    "_welsch_loss_widened(Tensor input, Tensor target, float beta, str reduction) -> Tensor",
+    "_welsch_loss_backward(Tensor grad, Tensor input, Tensor target, float beta, str reduction, "
+    "bool needs_input, bool needs_target) -> (Tensor, Tensor)",
+    "_gelu_sum_widened(Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
+    "_gelu_sum_backward(Tensor grad, Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
+    "_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
+    "_linear_glu_training(Tensor x, Tensor weight, Tensor? bias, str activation, str gate) "
+    "-> (Tensor, Tensor)",
+    "_linear_act_mul_training(Tensor x, Tensor gate_weight, Tensor value_weight, "
+    "Tensor? gate_bias, Tensor? value_bias, str activation) -> (Tensor, Tensor, Tensor)",
+    "_gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
+    "str activation, Tensor? gate_bias, Tensor? value_bias, Tensor? out_bias) "
+    "-> (Tensor, Tensor, Tensor)",
+    "_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, "
+    "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
+]
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.split("(")[0])
+def test_schema_is_unchanged(schema):
+    op = getattr(torch.ops.fused_ops, schema.split("(")[0])
+    assert str(op.default._schema) == f"fused_ops::{schema}"
+
+
+@pytest.mark.parametrize("module", [fused_ops, fused_ops.reference])
+@pytest.mark.parametrize("name", sorted({case.name for case in CASES}))
+def test_function_matches_schema(module, name):
+    arguments = getattr(torch.ops.fused_ops, name).default._schema.arguments
+    parameters = inspect.signature(getattr(module, name)).parameters.values()
+    assert [(p.name, p.default) for p in parameters] == [
+        (a.name, a.default_value if a.has_default_value() else inspect.Parameter.empty)
+        for a in arguments
+    ]
+
+
+def test_every_operator_is_pinned():
+    registered = torch._C._dispatch_get_all_op_names()
+    names = {name.split("::")[1] for name in registered if name.startswith("fused_ops::")}
+    never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
+    assert names - never_in_a_graph == {schema.split("(")[0] for schema in SCHEMAS}
+
+
+LOADERS = {
+    "scripted.pt": lambda path: torch.jit.load(path),
+    "exported.pt2": lambda path: torch.export.load(path).module(),
+    "pickled.pt": lambda path: torch.load(path, weights_only=False),
+}
+over_releases = pytest.mark.parametrize("release", sorted(SAVED.iterdir()), ids=lambda p: p.name)
+
+
+@over_releases
+@pytest.mark.parametrize(
+    "file",
+    [pytest.param(f, marks=needs_torchscript if f == "scripted.pt" else ()) for f in LOADERS],
+)
+def test_saved_model_gives_its_results(release, file):
+    x, *expected = torch.load(release / "results.pt")
+    assert_close(result_and_grads(LOADERS[file](release / file), [x]), expected)
+
+
+@over_releases
+def test_pickle_is_still_patched(release):
+    x = torch.load(release / "results.pt")[0]
+    with CalledOperators() as called:
+        LOADERS["pickled.pt"](release / "pickled.pt").patched(x)
+    assert called.names == {"gated_mlp"}
+
+
+def test_this_release_has_saved_its_models():
+    assert (SAVED / fused_ops.__version__).is_dir(), "Run: python tests/support/saved_models.py"

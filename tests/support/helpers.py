@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fused_ops._dispatch.observer import CalledOperators as CalledOperators
+
+ROOT = Path(__file__).parents[2]
+SUPPORT = Path(__file__).parent
+HALVES = [torch.float16, torch.bfloat16]
+FLOATS = [*HALVES, torch.float32, torch.float64]
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has removed it from Python.
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
+
+
+def scripted(module):
+    """This and traced() give a list, which is empty without TorchScript."""
+    return [torch.jit.script(module)] if HAS_TORCHSCRIPT else []
+
+
+def traced(module, inputs):
+    return [torch.jit.trace(module, inputs)] if HAS_TORCHSCRIPT else []
+
+
+def over_dtypes(dtypes=FLOATS):
+    return pytest.mark.parametrize("dtype", dtypes, ids=lambda d: str(d).removeprefix("torch."))
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def result_and_grads(function, tensors, grad=None):
+    """The result, then each tensor's gradient. The default `grad` depends on the shape alone."""
+    leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    result = function(*leaves)
+    if grad is None:
+        ramp = torch.arange(result.numel(), device=result.device) % 7 - 2.5
+        grad = ramp.view(result.shape).to(result.dtype)
+    return [result.detach(), *torch.autograd.grad(result, leaves, grad)]
+
+
+def captured(function):
+    """A CUDA graph of the function, and the tensors that its replays fill."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+def significant_strides(x):
+    return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
+
+
+def run_python(*arguments, **environment):
+    """Runs a new interpreter that can import the tests, and returns what it printed."""
+    path = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

@@ -1,0 +1,70 @@
+"""Saves a model of every operator and module, in each format, for later releases to load.
+
+Run it once for each release, on the oldest supported torch. Pickles name the classes in this file.
+"""
+
+import io
+from pathlib import Path
+from zipfile import ZipFile
+
+import torch
+from blocks import Block
+from helpers import result_and_grads
+
+import fused_ops
+from fused_ops import nn
+
+SAVED = Path(__file__).parent.with_name("saved")
+
+
+class EveryOperator(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            nn.GEGLU(8, 8),
+            nn.SwiGLU(8, 8),
+            nn.GatedMLP(8, 16, "gelu_tanh", bias=True),
+            nn.BroadcastMask(torch.arange(8) % 3 == 0, src=1, persistent=True),
+        )
+        self.total, self.loss, self.patched = nn.GeluSum(1), nn.WelschLoss("sum", 2), Block()
+
+    def forward(self, x):
+        a, b = self.patched.a, self.patched.b
+        results = [
+            fused_ops.geglu(x),
+            fused_ops.swiglu(x, 0, "first"),
+            fused_ops.glu(x, "quick_gelu", -1, "even", 1.5, 1.0),
+            fused_ops.act_mul(x, x + 1, "relu"),
+            fused_ops.linear_act_mul(x, a.weight, b.weight, a.bias, None, "sigmoid"),
+            self.layers(x),
+            self.total(x),
+            self.loss(x, x.flip(0)),
+            self.patched(x),
+        ]
+        return torch.cat([result.flatten() for result in results])
+
+
+def save(folder):
+    folder.mkdir(parents=True)  # A release's files never change.
+    torch.manual_seed(0)
+    model, x = EveryOperator(), 2 * torch.randn(4, 8)
+    fused_ops.patch(model)
+    torch.save([x, *result_and_grads(model, [x])], folder / "results.pt")
+    torch.save(model, folder / "pickled.pt")
+
+    # These two would keep the paths of the sources, which are no part of a model.
+    program = torch.export.export(model, (x,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, folder / "exported.pt2")
+    script = ZipFile(io.BytesIO(torch.jit.script(model).save_to_buffer()))
+    with ZipFile(folder / "scripted.pt", "w") as archive:
+        for name in script.namelist():
+            if not name.endswith(".debug_pkl"):
+                archive.writestr(name, script.read(name))
+
+
+if __name__ == "__main__":
+    import saved_models  # So that pickles name this module, not __main__.
+
+    saved_models.save(SAVED / fused_ops.__version__)

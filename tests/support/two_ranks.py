@@ -1,0 +1,177 @@
+"""Runs on each of two gloo ranks, and compares with one process. test_distributed.py starts it."""
+
+import copy
+import itertools
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from blocks import Block
+from cases import CASES, LINEAR_CASES
+from helpers import CalledOperators, result_and_grads
+from torch.testing import assert_close
+
+import fused_ops
+
+# isort: split
+# After fused_ops, which must notice this import.
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+WHOLE = Replicate()
+
+
+def place(tensor, mesh, placement):
+    if placement.is_partial():
+        return DTensor.from_local(tensor / 2, mesh, [placement])
+    return distribute_tensor(tensor, mesh, [placement], src_data_rank=None)
+
+
+def gathered(tensors):
+    return [t.full_tensor() if isinstance(t, DTensor) else t for t in tensors]
+
+
+def assert_as_whole(function, tensors, mesh, placements):
+    spread = [place(tensor, mesh, p) for tensor, p in zip(tensors, placements, strict=True)]
+    actual = result_and_grads(lambda *ts: function(*ts).full_tensor(), spread)
+    expected = result_and_grads(function, tensors)
+    assert_close(gathered(actual), expected, msg=f"{placements}: {{}}".format)
+
+
+def every_placement(mesh):
+    for case in CASES:
+        print(case.id)
+        tensors = case.inputs("cpu", (4, 5, 6), torch.float64)  # 5 splits unevenly.
+        choices = [[WHOLE, Partial(), *map(Shard, range(t.dim()))] for t in tensors]
+        combinations = list(itertools.product(*choices))
+        for index in torch.randperm(len(combinations))[:60]:
+            assert_as_whole(case, tensors, mesh, combinations[index])
+        spread = [place(t, mesh, Shard(0)) for t in tensors]
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert_close(case(*spread).full_tensor(), case(*tensors))
+
+
+def broadcasts_and_empty_shards(mesh):
+    for function in (lambda a, b: fused_ops.act_mul(a, b, "silu"), fused_ops.welsch_loss):
+        for shapes in [((4, 6), (6,)), ((4, 1), (4, 6)), ((1, 6), (1, 6)), ((), (4, 6))]:
+            tensors = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+            for placements in itertools.product(
+                *([WHOLE, *map(Shard, range(len(s)))] for s in shapes)
+            ):
+                assert_as_whole(function, tensors, mesh, placements)
+    x = place(torch.randn(4, 6), mesh, Shard(0))
+    assert_close(
+        fused_ops.welsch_loss(torch.ones(()), x).full_tensor(),
+        fused_ops.welsch_loss(torch.ones(()), x.full_tensor()),
+    )
+    with pytest.raises(ValueError, match="act_mul: got a DTensor and a plain tensor"):
+        fused_ops.act_mul(torch.ones(4, 6), x, "relu")
+    with pytest.raises(ValueError, match="even size along dim -1, but got 5"):
+        fused_ops.geglu(place(torch.ones(4, 5), mesh, Shard(1)))
+
+
+def nothing_is_sent_needlessly(mesh):
+    x, rows, columns = torch.randn(4, 6, 8), Shard(0), Shard(1)
+    mlp = replace(LINEAR_CASES[-1], tensors=LINEAR_CASES[-1].tensors[:-1])
+    tensors = mlp.inputs("cpu")
+    for function, arguments, placements, expected in [
+        (fused_ops.geglu, [x], [columns], columns),
+        (lambda a, b: fused_ops.act_mul(a, b, "gelu"), [x, x], [Shard(2), WHOLE], Shard(2)),
+        (fused_ops.welsch_loss, [x, -x], [rows, rows], Partial()),
+        (fused_ops.gelu_sum, [x], [rows], Partial()),
+        (fused_ops.gelu_sum, [x], [columns], rows),
+        (fused_ops.broadcast_mask, [x, x[0] > 0], [columns, WHOLE], columns),
+        (mlp, tensors, [rows, *[WHOLE] * 5], rows),
+        (mlp, tensors, [WHOLE, rows, rows, columns, rows, rows], Partial()),
+    ]:
+        spread = [place(t, mesh, p) for t, p in zip(arguments, placements, strict=True)]
+        with CommDebugMode() as communication:
+            result = function(*spread)
+        assert (result.placements, communication.get_total_counts()) == ((expected,), 0)
+        assert_close(result.full_tensor(), function(*arguments))
+
+
+def autocast_and_compile(mesh):
+    a, b = torch.randn(2, 4, 6, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        loss = fused_ops.welsch_loss(*(place(t, mesh, Shard(0)) for t in (a, b)))
+        assert_close(loss.full_tensor(), fused_ops.welsch_loss(a, b))
+    for case in (CASES[0], LINEAR_CASES[-1]):
+        torch.compiler.reset()
+        compiled = torch.compile(case.__call__, fullgraph=True, backend="aot_eager")
+        tensors = case.inputs("cpu", dtype=torch.float64)
+        assert_as_whole(compiled, tensors, mesh, [Shard(t.dim() - 1) for t in tensors])
+        with torch.no_grad():
+            result = compiled(*(place(t, mesh, Shard(0)) for t in tensors))
+        assert_close(result.full_tensor(), case(*tensors))
+
+
+def train(model, batches):
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    with CalledOperators() as called:
+        for batch in batches:
+            optimiser.zero_grad()
+            model(batch).square().mean().backward()
+            optimiser.step()
+    return gathered(list(model.parameters())), called.names
+
+
+def model_and_batches():
+    blocks = [Block() for _ in range(2)]
+    for block in blocks:
+        del block.packed, block.norm  # DDP wants every parameter used.
+    return torch.nn.Sequential(*blocks).double(), torch.randn(3, 8, 8, dtype=torch.float64)
+
+
+def assert_trains_alike(spread_out, operators, splits_batch):
+    for patch_first in (True, False):
+        original, batches = model_and_batches()
+        model = copy.deepcopy(original)
+        if patch_first:
+            fused_ops.patch(model)
+        model = spread_out(model)
+        assert len(fused_ops.patch(model).patched) == 2
+        own = batches.chunk(2, 1)[dist.get_rank()] if splits_batch else batches
+        parameters, called = train(model, own)
+        assert called == operators
+        assert_close(parameters, train(original, batches)[0])
+        fused_ops.unpatch(model)
+        parameters, called = train(model, own)
+        assert not called
+        assert_close(parameters, train(original, batches)[0])
+
+
+def tensor_parallel(mesh):
+    plan = {"*.a": ColwiseParallel(), "*.b": ColwiseParallel(), "*.out": RowwiseParallel()}
+    assert_trains_alike(lambda m: parallelize_module(m, mesh, plan), {"act_mul"}, False)
+
+
+def fsdp2(mesh):
+    def shard(model, parts):
+        for part in [*parts(model), model]:
+            fully_shard(part, mesh=mesh)
+        return model
+
+    assert_trains_alike(lambda m: shard(m, list), {"gated_mlp"}, True)
+    assert_trains_alike(lambda m: shard(m, lambda m: [b.a for b in m]), {"act_mul"}, True)
+
+
+def ddp(mesh):
+    assert_trains_alike(torch.nn.parallel.DistributedDataParallel, {"gated_mlp"}, True)
+
+
+if __name__ == "__main__":
+    rank, file, *checks = sys.argv[1:]
+    dist.init_process_group("gloo", f"file://{file}", rank=int(rank), world_size=2)
+    for check in checks:
+        torch.manual_seed(0)
+        globals()[check](init_device_mesh("cpu", (2,)))
+    dist.barrier()
+    dist.destroy_process_group()
+    print("ok")
