@@ -5,7 +5,9 @@ from fused_ops._runtime.library import build_info
 
 # isort: split
 from fused_ops import nn, reference
+from fused_ops._dispatch.export import decompositions
 from fused_ops._runtime import late_imports as _late_imports
+from fused_ops.comparison import Comparison, compare
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
 from fused_ops.linear._explain import explain
@@ -15,6 +17,7 @@ from fused_ops.reductions import gelu_sum
 from fused_ops.welsch import welsch_loss
 
 _late_imports.import_after("torch.distributed.tensor", "fused_ops._dispatch.dtensor")
+_late_imports.import_after("torch.nested._internal.nested_tensor", "fused_ops._dispatch.jagged")
 
 # Pickles from 0.1.0 name `build_info`, `explain` and its results by these modules.
 _late_imports.alias("fused_ops._library", build_info.__module__)
@@ -22,11 +25,14 @@ _late_imports.alias("fused_ops._explain", explain.__module__)
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "Fusion",
     "PatchReport",
     "act_mul",
     "broadcast_mask",
     "build_info",
+    "compare",
+    "decompositions",
     "explain",
     "gated_mlp",
     "geglu",

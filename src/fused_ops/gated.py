@@ -1,5 +1,7 @@
 """Gated activations: `act(gate) * (value + offset)` in one pass over memory."""
 
+# mypy: no-warn-return-any
+
 import math
 from collections.abc import Callable
 from typing import Any

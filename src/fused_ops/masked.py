@@ -1,5 +1,7 @@
 """Copies one row's values into every row, where a mask is set."""
 
+# mypy: no-warn-return-any
+
 import torch
 from torch import Tensor
 

@@ -1,5 +1,7 @@
 """Activations that are summed as they are computed, and never stored."""
 
+# mypy: no-warn-return-any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor

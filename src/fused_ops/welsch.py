@@ -1,5 +1,7 @@
 """The Welsch loss, which stops growing for large residuals and so ignores outliers."""
 
+# mypy: no-warn-return-any
+
 import math
 from collections.abc import Callable
 
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from fused_ops._dispatch import autocast, binary
 from fused_ops._dispatch.checks import Checks, widened
-from fused_ops._dispatch.formulas import SATURATION, clamp
+from fused_ops._dispatch.formulas import SATURATION, clamp, expm1
 from fused_ops._dispatch.operator import Gradients, Named, Operator
 from fused_ops._dispatch.registration import register, register_private
 from fused_ops._dispatch.samples import Sample
@@ -66,7 +68,7 @@ class _WelschLoss(Operator):
         both = binary.combined(input, target)
         dtype = widened(both.exact)
         z = clamp((input.to(dtype) - target.to(dtype)) / beta, -SATURATION, SATURATION)
-        loss = -torch.expm1(-z * z)
+        loss = -expm1(-z * z)
         if reduction != "none":
             loss = loss.mean() if reduction == "mean" else loss.sum()
         return loss.to(both.promoted)

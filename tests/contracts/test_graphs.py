@@ -5,19 +5,10 @@ import io
 import pytest
 import torch
 from cases import over_cases, permuted_inputs
-from helpers import assert_same, needs_torchscript, result_and_grads
+from helpers import Call, assert_same, needs_torchscript, result_and_grads
 from torch.testing import assert_close
 
 import fused_ops
-
-
-class Call(torch.nn.Module):
-    def __init__(self, case):
-        super().__init__()
-        self.case = case
-
-    def forward(self, *tensors):
-        return self.case(*tensors)
 
 
 @pytest.fixture(autouse=True)

@@ -55,10 +55,9 @@ def test_any_inputs_frozen(device, case):
 
 @pytest.mark.parametrize(
     ("trained", "products"),
-    [("x", 1), ("gate_weight", 1), ("out_weight", 1), ("value_bias", 0), ("out_bias", 0)],
+    [("x", 3), ("gate_weight", 2), ("out_weight", 1), ("value_bias", 1), ("out_bias", 0)],
 )
 def test_frozen_weights_cost_nothing(device, trained, products):
-    """Counts PyTorch's own `mm`s, which leave out those inside our operators."""
     case, tensors = sized(MLP, (10, 8, 16), device, torch.float32)
     tensors[case.tensors.index(trained)].requires_grad_()
     loss = case(*tensors).sum()

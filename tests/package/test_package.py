@@ -9,7 +9,7 @@ from cases import CASES, over_cases, permuted_inputs
 from helpers import ROOT, SUPPORT, result_and_grads, run_python, significant_strides
 
 import fused_ops
-from fused_ops._dispatch import autograd
+from fused_ops._dispatch import recording
 from fused_ops._runtime import library
 
 
@@ -23,7 +23,7 @@ def test_path_for_devices_without_kernels(device, case, monkeypatch):
         result = case.op.default._op_dk(key, *case.arguments(*tensors))
     torch.testing.assert_close(result, expected[0])
     assert significant_strides(result) == significant_strides(expected[0])
-    monkeypatch.setattr(autograd, "has_kernels", lambda tensor: False)
+    monkeypatch.setattr(recording, "has_kernels", lambda tensor: False)
     torch.testing.assert_close(result_and_grads(case, tensors), expected)
 
 

@@ -319,15 +319,15 @@ def test_dropout_decides_the_operator():
     assert operators_in_same_call(patched.eval(), original.eval()) == {"gated_mlp"}
 
 
-def test_calls_that_the_trace_does_not_cover():
+def test_further_arguments_and_calls_that_the_trace_does_not_cover():
     def forward(s, x, factor=None):
         return checks_its_input(s, x) * (1 if factor is None else factor)
 
     original = block(forward)
     patched = copy.deepcopy(original)
     patch(patched)
-    assert not operators_in_same_call(patched, original, None, 2.0)
-    assert not operators_in_same_call(patched, original, factor=2.0)
+    assert operators_in_same_call(patched, original, None, 2.0) == {"linear_act_mul"}
+    assert operators_in_same_call(patched, original, factor=2.0) == {"linear_act_mul"}
     x = torch.randn(2, 3, 8, dtype=torch.float64)
     torch.testing.assert_close(patched(x=x), original(x))
     with pytest.raises(ValueError, match="Bad width"):

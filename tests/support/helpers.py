@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_ops._dispatch.observer import CalledOperators as CalledOperators
+from fused_ops._dispatch.observer import Observer
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = Path(__file__).parent
@@ -15,6 +15,12 @@ FLOATS = [*HALVES, torch.float32, torch.float64]
 
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has removed it from Python.
 needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs TorchScript")
+
+
+class CalledOperators(Observer):
+    @property
+    def names(self):
+        return set(self.operators())
 
 
 def scripted(module):
@@ -50,6 +56,15 @@ def captured(function):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         return graph, function()
+
+
+class Call(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+
+    def forward(self, *tensors):
+        return self.case(*tensors)
 
 
 class Doubled(torch.nn.Module):

@@ -68,7 +68,33 @@ def narrowed(args: Sequence[Any], device: str) -> list[Any]:
         is_float = isinstance(arg, Tensor) and arg.is_floating_point()
         return is_float and arg.dtype != torch.float64 and arg.device.type == device
 
-    return [arg.to(dtype) if is_eligible(arg) else arg for arg in args]
+    return [_cast(arg, dtype) if is_eligible(arg) else arg for arg in args]
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast casts a trained weight once in a region, and keeps that in a cache.
+
+    No function reads the cache. So multiply the weight with no rows, and take what autograd saves.
+    """
+    is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dim() in (1, 2)
+    if not (is_weight and tensor.dtype == torch.float32 and _can_reach_cache(tensor)):
+        return tensor.to(dtype)
+    no_rows = torch.empty(0, len(tensor), dtype=dtype, device=tensor.device, requires_grad=True)
+    saved: list[Tensor] = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, saved.pop):
+        torch.matmul(no_rows, tensor)
+    return next(each for each in saved if each.shape == tensor.shape)
+
+
+def _can_reach_cache(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and not torch.compiler.is_compiling()
+        and tensor.layout == torch.strided
+        and tensor.numel() > 0
+        and not (torch.is_inference_mode_enabled() or tensor.is_inference())
+        and not (private.is_tracing() or private.in_func_transform())
+    )
 
 
 def register_narrowing(operator: Operator) -> None:

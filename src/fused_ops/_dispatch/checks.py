@@ -35,6 +35,8 @@ class Checks:
             self.fail(f"{name} must be in [{-count}, {count - 1}], but got {index}", IndexError)
 
     def dense(self, name: str, tensor: Tensor) -> None:
+        if tensor.is_nested and tensor.layout == torch.strided:
+            self.fail(f"{name} is a nested tensor, and so must have layout torch.jagged")
         if tensor.layout != torch.strided:
             self.fail(f"{name} must have layout torch.strided, but got {tensor.layout}")
 

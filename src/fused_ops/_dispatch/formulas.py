@@ -1,9 +1,12 @@
 """The pieces of plain PyTorch that several operators' references share."""
 
+import contextlib
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops._dispatch.binary import combined
@@ -11,6 +14,31 @@ from fused_ops._dispatch.checks import widened
 
 # Beyond this, every activation is exactly 0 or exactly linear, even in float64.
 SATURATION = 800.0
+
+
+class _Style(threading.local):
+    is_portable = False
+
+
+_style = _Style()
+
+
+@contextlib.contextmanager
+def portably() -> Iterator[None]:
+    """Formulas use the common operations that eager code has, and are only as precise as those."""
+    before, _style.is_portable = _style.is_portable, True
+    try:
+        yield
+    finally:
+        _style.is_portable = before
+
+
+def expm1(x: Tensor) -> Tensor:
+    """For x <= 0."""
+    if not _style.is_portable:
+        return torch.expm1(x)
+    half = torch.tanh(x / 2)
+    return 2 * half / (1 - half)
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
@@ -22,8 +50,13 @@ def clamp(x: Tensor, low: float, high: float) -> Tensor:
     return torch.where(x > high, high, torch.where(x < low, low, x))
 
 
-def _self_gated(cdf: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+Activation = Callable[[Tensor], Tensor]
+
+
+def _self_gated(cdf: Activation, common: Activation) -> Activation:
     def activation(g: Tensor) -> Tensor:
+        if _style.is_portable:
+            return common(g)
         bounded = clamp(g, -SATURATION, SATURATION)  # Keeps inf * 0 out, of derivatives too.
         return torch.where(g > SATURATION, g, bounded * cdf(bounded))
 
@@ -34,11 +67,15 @@ def _tanh_cdf(g: Tensor) -> Tensor:
     return torch.sigmoid(math.sqrt(8 / math.pi) * (g + 0.044715 * g * g * g))
 
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": _self_gated(lambda g: torch.erfc(-g * math.sqrt(0.5)) / 2),
-    "gelu_tanh": _self_gated(_tanh_cdf),
-    "silu": _self_gated(torch.sigmoid),
-    "quick_gelu": _self_gated(lambda g: torch.sigmoid(1.702 * g)),
+def _quick_cdf(g: Tensor) -> Tensor:
+    return torch.sigmoid(1.702 * g)
+
+
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": _self_gated(lambda g: torch.erfc(-g * math.sqrt(0.5)) / 2, F.gelu),
+    "gelu_tanh": _self_gated(_tanh_cdf, lambda g: F.gelu(g, approximate="tanh")),
+    "silu": _self_gated(torch.sigmoid, F.silu),
+    "quick_gelu": _self_gated(_quick_cdf, lambda g: g * _quick_cdf(g)),
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
 }

@@ -9,8 +9,8 @@ from torch import Tensor
 
 def holds(condition: bool | torch.SymBool) -> bool:
     """The condition, or False where it depends on data that tracing cannot see."""
-    if isinstance(condition, bool):
-        return condition
+    if not isinstance(condition, torch.SymBool):  # torch.jit.trace makes it a tensor.
+        return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
 
     return guard_or_false(condition)

@@ -1,5 +1,7 @@
-"""Finds out which operators really run. A mode would change that, so it asks the profiler."""
+"""Finds out what really runs. A mode would change that, so it asks the profiler."""
 
+from collections import defaultdict
+from itertools import accumulate
 from typing import Any
 
 from torch.autograd import profiler
@@ -9,27 +11,52 @@ from fused_ops._dispatch.operator import OPERATORS
 _PREFIX = "fused_ops::"
 
 
-class CalledOperators:
-    """After its block, `names` has the public operators that ran there, other than in a backward."""
+def _holds(outer: Any, inner: Any) -> bool:
+    return bool(
+        outer.start_thread_id() == inner.start_thread_id()
+        and outer.start_ns() < inner.start_ns() < outer.end_ns()
+    )
+
+
+class Observer:
+    """A context. Its other members tell what happened inside."""
 
     def __init__(self) -> None:
-        self.names: set[str] = set()
-        self._profile = profiler.profile()
+        self._profile = profiler.profile(profile_memory=True)
 
-    def __enter__(self) -> "CalledOperators":
+    def __enter__(self) -> "Observer":
         self._profile.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._profile.__exit__(*error)
-        for event in self._profile.function_events:
-            name = event.name.removeprefix(_PREFIX)
-            if event.name != name and name in OPERATORS and not _is_nested(event):
-                self.names.add(name)
+        results: Any = self._profile.kineto_results
+        events = sorted(results.events(), key=lambda event: event.start_ns())
+        self._by_name: dict[str, list[Any]] = defaultdict(list)
+        self._calls = []
+        outer: list[Any] = []  # Operators call each other, and a checkpoint repeats them.
+        for event in events:
+            self._by_name[event.name()].append(event)
+            if event.name().startswith((_PREFIX, "autograd::engine")):
+                outer = [other for other in outer if other.end_ns() > event.start_ns()]
+                if not any(_holds(other, event) for other in outer):
+                    self._calls.append(event)
+                outer.append(event)
 
+    def operators(self, label: str | None = None) -> list[str]:
+        """Each call of a public operator, other than by a backward, in order.
 
-def _is_nested(event: Any) -> bool:
-    while event := event.cpu_parent:
-        if event.name.startswith((_PREFIX, "autograd::engine")):
-            return True
-    return False
+        With a label, only the calls inside a `record_function` of that name.
+        """
+        ranges = self._by_name[label or ""]
+        calls = (c for c in self._calls if not label or any(_holds(r, c) for r in ranges))
+        return [name for call in calls if (name := call.name().removeprefix(_PREFIX)) in OPERATORS]
+
+    def has_entered(self, label: str) -> bool:
+        return bool(self._by_name[label])
+
+    def peak_bytes(self, device_type: str) -> int:
+        """The most memory that was held, beyond what was there before."""
+        events = self._by_name["[memory]"]
+        changes = (e.nbytes() for e in events if e.device_type().name.lower() == device_type)
+        return int(max(accumulate(changes, initial=0)))

@@ -36,6 +36,12 @@ class Operator(ABC):
     """Whether autocast casts its arguments, as for `F.linear`."""
     intermediates: Sequence[str] = ()
     """What `_<name>_training` returns after the results. The backward gets them after `args`."""
+    flops: Callable[..., int] | None = None
+    """With matrix products inside: a method that counts their floating-point operations."""
+    unfused: Callable[..., Any] | None = None
+    """And one that leaves them to PyTorch, so that a checkpoint's policy can keep their results."""
+    before_last_layer: Callable[..., Any] | None = None
+    """If it ends in `F.linear`: one that gives that call's arguments, then the intermediates."""
 
     def __init__(self, name: str) -> None:
         self.name, self.checks = name, Checks(name)

@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 
-from fused_ops._dispatch import autocast
+from fused_ops._dispatch import autocast, export
 from fused_ops._dispatch.autograd import Autograd
 from fused_ops._dispatch.operator import OPERATORS, Operator, as_tuple, map_results, on_meta
 from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.late_imports import after_import
 from fused_ops._runtime.library import LIBRARY, warn_if_built_without
 
 Parameters = ParamSpec("Parameters")
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 AUTOGRADS: dict[Operator, Autograd] = {}
 """Of the public operators, and of their twins for autocast."""
 _SUBCLASSES: dict[type, Callable[..., Any]] = {}
+_OTHER_BACKENDS = ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA")
 
 
 def register(operator: Operator) -> Callable[..., Any]:
@@ -32,13 +34,9 @@ def register(operator: Operator) -> Callable[..., Any]:
     if operator.narrows:
         autocast.register_narrowing(operator)
     if operator.intermediates:
-        register_private(
-            f"_{operator.name}_training",
-            lambda *args: (
-                *as_tuple(operator.checked_fake(*args)),
-                *operator.fake_intermediates(*args),
-            ),
-        )
+        _connect_training(operator)
+    if operator.flops:
+        count_flops(operator.name, operator.with_defaults(operator.flops))
     return AUTOGRADS[operator].short_path(getattr(torch.ops.fused_ops, operator.name))
 
 
@@ -47,10 +45,25 @@ def quick_overload(name: str) -> Callable[..., Any]:
     return AUTOGRADS[OPERATORS[name]].short_path(OPERATORS[name].overload)
 
 
-def register_private(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+def register_private(
+    name: str, fake: Callable[..., Any], flops: Callable[..., int] | None = None
+) -> Callable[..., Any]:
     """For helper operators, which only run on our kernels and are never differentiated."""
     torch.library.register_fake(f"fused_ops::{name}", fake, lib=LIBRARY)
+    if flops:
+        count_flops(name, flops)
     return private.operator(name)
+
+
+def count_flops(name: str, flops: Callable[..., int]) -> None:
+    """`FlopCounterMode`'s module imports Triton, so this waits until someone wants it."""
+    op = getattr(torch.ops.fused_ops, name)
+    after_import(
+        "torch.utils.flop_counter",
+        lambda counter: counter.register_flop_formula(op, get_raw=True)(
+            lambda *args, out_val: flops(*args)
+        ),
+    )
 
 
 def register_subclass(subclass: type, run: Callable[..., Any]) -> None:
@@ -69,6 +82,20 @@ def _connect_subclass(operator: Operator, subclass: type) -> None:
     )
 
 
+def _connect_training(operator: Operator) -> None:
+    def fake(*args: Any) -> tuple[Any, ...]:
+        return *as_tuple(operator.checked_fake(*args)), *operator.fake_intermediates(*args)
+
+    def without_kernel(*args: Any) -> NoReturn:
+        operator.check(*args)  # It names the argument, such as a sparse one.
+        operator.checks.fail("it has no kernel for these tensors", NotImplementedError)
+
+    name = f"_{operator.name}_training"
+    register_private(name, fake, operator.flops)
+    for key in _OTHER_BACKENDS:
+        LIBRARY.impl(name, without_kernel, key)
+
+
 def _connect(operator: Operator) -> None:
     op, defaults = operator.overload, operator.schema.defaults
 
@@ -85,10 +112,13 @@ def _connect(operator: Operator) -> None:
         return map_results(torch.Tensor.copy_, empty, operator.reference(*args))
 
     AUTOGRADS[operator] = Autograd(operator)
+    private.tag_as_pt2_compliant(op)
     torch.library.register_fake(op, operator.with_defaults(operator.checked_fake), lib=LIBRARY)
     torch.library.register_vmap(op, batched, lib=LIBRARY)
-    LIBRARY.impl(op, operator.with_defaults(without_kernel), "CompositeExplicitAutograd")
+    for name in _OTHER_BACKENDS:
+        LIBRARY.impl(op, operator.with_defaults(without_kernel), name)
     LIBRARY.impl(op, AUTOGRADS[operator].kernel(), "Autograd")
+    export.register_for_onnx(operator)
     for subclass in _SUBCLASSES:
         _connect_subclass(operator, subclass)
 

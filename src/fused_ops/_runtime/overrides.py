@@ -12,6 +12,7 @@ from fused_ops._runtime.torch_private import (
     count_dispatch_modes,
     has_function_modes,
     has_global_hooks,
+    is_tracing,
 )
 
 
@@ -29,19 +30,21 @@ def stock(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 
 _MODULE_CALL = stock(nn.Module.__call__)
-_checkpointed_under_mode = False
+_checkpoint_was_watched = False
 
 
 def is_overridden() -> bool:
-    """Whether a global hook or a mode from outside PyTorch has a say in every module's call."""
-    if has_global_hooks():
-        return True
+    """Whether a global hook or a mode from outside PyTorch has a say in every module's call.
+
+    The ONNX exporters count too: their runtimes know best how to fuse the original code.
+    """
     if is_dynamo_compiling():
-        return _any_foreign(private.function_modes())
+        return has_global_hooks() or _any_foreign(private.function_modes())
     if nn.Module.__call__ is not _MODULE_CALL and not is_exporting():
         return True
-    if has_function_modes() or count_dispatch_modes() or _checkpointed_under_mode:
-        return _is_under_foreign_mode()
+    is_watched = has_global_hooks() or has_function_modes() or count_dispatch_modes()
+    if is_watched or is_tracing() or _checkpoint_was_watched:
+        return private.is_exporting_to_onnx() or _is_watched_from_outside()
     return False
 
 
@@ -49,12 +52,12 @@ def _any_foreign(modes: list[Any]) -> bool:
     return any(not type(mode).__module__.startswith("torch.") for mode in modes)
 
 
-def _is_under_foreign_mode() -> bool:
-    """A checkpoint must recompute as its forward ran, although its modes are gone by then."""
-    global _checkpointed_under_mode
-    found = _any_foreign(private.function_modes() + private.dispatch_modes())
+def _is_watched_from_outside() -> bool:
+    """A checkpoint must recompute as its forward ran, whatever hooks and modes there are now."""
+    global _checkpoint_was_watched
+    found = has_global_hooks() or _any_foreign(private.function_modes() + private.dispatch_modes())
     if not private.has_saved_tensor_hooks():
         return found
     if not private.is_in_backward():
-        _checkpointed_under_mode = found
-    return _checkpointed_under_mode
+        _checkpoint_was_watched = found
+    return _checkpoint_was_watched

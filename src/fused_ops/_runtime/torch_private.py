@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from operator import or_
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -28,7 +30,7 @@ has_function_modes = torch._C._is_torch_function_mode_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiler_enabled = torch._C._autograd._profiler_enabled
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-_AUTOGRAD = torch.DispatchKey.AutogradFunctionality  # type: ignore[attr-defined]
+_AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 
 _traced_a_tangent = False
 
@@ -50,7 +52,7 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
 
 
 def is_ordinary_call() -> bool:
-    """Whether no mode, transform, tangent, autocast or tracer has a say, and autograd is in play."""
+    """Whether autograd is in play, and no mode, transform, tangent, autocast or tracer."""
     return not (
         _is_inference_mode_enabled()
         or has_function_modes()
@@ -101,6 +103,7 @@ class Schema:
 
 _OPTIONAL_TENSOR = torch._C.OptionalType.ofTensor()
 
+TRACER_KEY = torch._C._dispatch_key_parse("Tracer")
 AUTOCAST_KEYS = {
     "cpu": "AutocastCPU",
     "cuda": "AutocastCUDA",
@@ -141,13 +144,67 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def is_recomputation_selective() -> bool:
+    """Whether a checkpoint's policy or a compiler's memory budget picks the results to keep."""
+    if not count_dispatch_modes():
+        return False
+    modes = dispatch_modes()
+    if any(cls.__module__ == "torch.utils.checkpoint" for m in modes for cls in type(m).__mro__):
+        return True
+    config = sys.modules.get("torch._functorch.config")
+    if config is None or not any(mode.is_infra_mode() for mode in modes):
+        return False
+    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
+    budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
+    return bool(budget < 1)
+
+
+def is_exporting_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+@contextlib.contextmanager
+def without_jit_trace() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if state := torch._C._get_tracing_state():
+            set_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+            set_state(None)
+            stack.callback(set_state, state)
+        yield
+
+
+@contextlib.contextmanager
+def as_source_of_nodes(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    """For the nodes that a graph gets while it is traced again."""
+    meta = torch.fx.traceback.get_current_meta()
+    before = dict(meta)
+    meta["source_fn_stack"] = [*before.get("source_fn_stack", ()), (name, function)]
+    try:
+        yield
+    finally:
+        meta.clear()
+        meta.update(before)
+
+
+def tag_as_pt2_compliant(op: Overload) -> None:
+    """The stable C interface takes no tags before torch 2.12. torch.compile reads this list."""
+    op._tags = [*op._tags, torch.Tag.pt2_compliant_tag]
+
+
+def reshaped_without_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """For a new tensor. Autograd forbids writing to a view that a Function has returned."""
+    result: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
+    return result
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
 def count_owners(tensor: torch.Tensor) -> tuple[int, int]:
     """In C++: of the tensor, and of its memory."""
-    return tensor._use_count(), torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    storage = tensor.untyped_storage()._cdata
+    return tensor._use_count(), torch._C._storage_Use_Count(storage)  # type: ignore[attr-defined]
 
 
 def has_global_hooks() -> bool:

@@ -1,5 +1,7 @@
 """A projection and its gate in one operator. On Hopper, the projection never reaches memory."""
 
+# mypy: no-warn-return-any
+
 import torch
 from torch import Tensor
 

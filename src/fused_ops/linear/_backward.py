@@ -3,10 +3,15 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fused_ops._dispatch.operator import Named
 from fused_ops._dispatch.registration import register_private
+
+# The elements of a weight's gradient from which its product alone has a tile for every
+# multiprocessor. Below that, one product for two gradients is worth copying them apart.
+_FILLS_THE_GPU = 2**22
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -31,17 +36,24 @@ def through_both(
     found: dict[str, Tensor | None] = {}
     gate_grad, value_grad = both.chunk(2, 1)
     if needs.x:
-        rows = gate_grad.mm(gate_weight).addmm_(value_grad, value_weight)
+        rows = gate_grad.mm(gate_weight)
+        torch.addmm(rows, value_grad, value_weight, out=rows)  # FlopCounterMode misses `addmm_`.
         found["x"] = like_rows_of(grad, rows)
-    if needs.gate_weight and needs.value_weight:  # One product fills the GPU better than two.
-        found["gate_weight"], found["value_weight"] = both.t().mm(as_rows(x)).chunk(2)
-    elif needs.gate_weight:
-        found["gate_weight"] = gate_grad.t().mm(as_rows(x))
-    elif needs.value_weight:
-        found["value_weight"] = value_grad.t().mm(as_rows(x))
+    trains_both = needs.gate_weight and needs.value_weight
+    if trains_both and gate_grad.shape[1] * x.shape[-1] < _FILLS_THE_GPU:
+        found["gate_weight"], found["value_weight"] = _owned_halves(both.t().mm(as_rows(x)))
+    else:
+        found["gate_weight"] = gate_grad.t().mm(as_rows(x)) if needs.gate_weight else None
+        found["value_weight"] = value_grad.t().mm(as_rows(x)) if needs.value_weight else None
     if needs.gate_bias or needs.value_bias:
-        found["gate_bias"], found["value_bias"] = sums.chunk(2)
+        found["gate_bias"], found["value_bias"] = _owned_halves(sums)
     return found
+
+
+def _owned_halves(both: Tensor) -> tuple[Tensor, Tensor]:
+    """Savers and optimisers expect each gradient to have memory of its own."""
+    first, second = both.chunk(2)
+    return first.clamp(-math.inf), second.clamp(-math.inf)  # Inductor would drop a `clone`.
 
 
 class LayerGradients(NamedTuple):
@@ -84,4 +96,13 @@ def _gate_gradients_fake(
     )
 
 
-gate_gradients = register_private("_gated_linear_backward", _gate_gradients_fake)
+def product_flops(x: Tensor, *weights: Tensor | None) -> int:
+    """Of one matrix product with each weight, for the rows of `x`."""
+    return 2 * row_count(x) * sum(weight.numel() for weight in weights if weight is not None)
+
+
+gate_gradients = register_private(
+    "_gated_linear_backward",
+    _gate_gradients_fake,
+    flops=lambda grad, out_weight, *_: product_flops(grad, out_weight),
+)

@@ -43,4 +43,7 @@ def plain_parameters(*layers: Any) -> list[Any]:
 def _is_plain_bias(bias: Any, weight: torch.Tensor) -> bool:
     """`F.linear` also takes one that broadcasts."""
     is_dense = type(bias) in PLAIN_TENSORS and bias.layout == strided
-    return is_dense and bool(bias.shape == (weight.shape[0],))
+    # torch.jit.trace warns of every comparison of sizes.
+    return (
+        is_dense and bias.ndim == 1 and (torch.jit.is_tracing() or bias.shape[0] == weight.shape[0])
+    )

@@ -8,6 +8,7 @@ import math
 from abc import abstractmethod
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from fused_ops.linear._backward import (
     as_rows,
     gate_gradients,
     like_rows_of,
+    product_flops,
     row_count,
     through_both,
     through_layer,
@@ -83,6 +85,13 @@ class _Linear(Operator):
     def reference(self, *args: Any) -> Tensor:
         return self.composed(F.linear, gated_product, *args)
 
+    def unfused(self, *args: Any) -> Tensor:
+        return self.composed(F.linear, act_mul, *args)
+
+    def flops(self, x: Tensor, *args: Any) -> int:
+        named = vars(self.named((x, *args)))
+        return product_flops(x, *(arg for name, arg in named.items() if name.endswith("weight")))
+
     def batched(self, in_dims: Named, x: Tensor, *args: Any) -> Tensor:
         x_dim, *dims = vars(in_dims).values()
         x = x[None] if x_dim is None else x.movedim(x_dim, 0)
@@ -138,7 +147,7 @@ class LinearGlu(_Linear):
         return result
 
     def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
-        return ("packed",) + ("x",) * needs.weight + ("weight",) * needs.x
+        return ("packed", *["x"] * needs.weight, *["weight"] * needs.x)
 
     def backward(
         self,
@@ -210,11 +219,8 @@ class _TwoLayers(_Linear):
         return [x.new_empty((row_count(x), gate_weight.shape[0])) for _ in self.intermediates]
 
     def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
-        return (
-            ("gate", "value")
-            + ("x",) * (needs.gate_weight or needs.value_weight)
-            + ("gate_weight", "value_weight") * needs.x
-        )
+        trains = needs.gate_weight or needs.value_weight
+        return ("gate", "value", *["x"] * trains, *["gate_weight", "value_weight"] * needs.x)
 
 
 def _differentiate_both(
@@ -367,10 +373,26 @@ class GatedMlp(_TwoLayers):
         result: Tensor = linear(multiply(gate, value, activation), out_weight, out_bias)
         return result
 
+    def before_last_layer(
+        self,
+        x: Tensor,
+        gate_weight: Tensor,
+        value_weight: Tensor,
+        out_weight: Tensor,
+        activation: str,
+        gate_bias: Bias,
+        value_bias: Bias,
+        out_bias: Bias,
+    ) -> tuple[Any, ...]:
+        product, gate, value = torch.ops.fused_ops._linear_act_mul_training.default(
+            x, gate_weight, value_weight, gate_bias, value_bias, activation
+        )
+        return (product, out_weight, out_bias), gate, value
+
     def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
         if _reaches_gate(needs):
             return (*super().saves(needs), "out_weight")
-        return ("gate", "value") * needs.out_weight
+        return ("gate", "value") if needs.out_weight else ()
 
     def backward(
         self,

@@ -11,7 +11,7 @@ class Fusion:
     kind: str
     module: str
     operator: str | None
-    """What runs with the module's present adapters and hooks. None if they leave only its own code."""
+    """What runs with the module's present adapters and hooks. None if only its own code can."""
 
 
 @dataclass
@@ -48,10 +48,10 @@ class PatchReport:
             (f.module, f"patched with {f.operator}" if f.operator else idle) for f in self.fusions
         )
         refusals = ((name, f"skipped, since {reason}") for name, reason in self.skipped.items())
-        return "\n".join([head, *_grouped([*changes, *refusals])])
+        return "\n".join([head, *grouped([*changes, *refusals])])
 
 
-def _grouped(details: Iterable[tuple[str, str]]) -> Iterator[str]:
+def grouped(details: Iterable[tuple[str, str]]) -> Iterator[str]:
     groups = defaultdict(list)
     for name, detail in details:
         groups[detail].append(name or "the model itself")

@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fused_ops._dispatch.autocast import narrowed
 from fused_ops._dispatch.formulas import ACTIVATIONS, gated_product, halves
 from fused_ops._dispatch.registration import quick_overload
 from fused_ops._runtime.overrides import stock
+from fused_ops._runtime.torch_private import is_any_autocast_enabled
 from fused_ops.linear._layers import plain_parameters
 from fused_ops.patching._patterns.pattern import Findings, Pattern
 from fused_ops.patching._tracing.guards import is_floating, is_unchanged, snapshot
@@ -199,7 +201,7 @@ def _find_halving(gate: Step, value: Step) -> _Halving | None:
     steps, part = [whole, *steps], ("first", "second")[indices[0]]
     if whole.operation == "chunk":
         return _Halving(packed, steps, dim, part) if type(size) is int and size == 2 else None
-    halves = tuple(size) if type(size) in (list, tuple) else (size, size)  # type: ignore[arg-type]
+    halves = tuple(size) if type(size) in (list, tuple) else (size, size)
     return _Halving(packed, steps, dim, part, halves) if len(halves) == 2 else None
 
 
@@ -352,7 +354,7 @@ class _Fuser:
     def _saving(
         self, inputs: Sequence[Step], steps: Sequence[Step], operator: Any, *options: Any
     ) -> list[Step]:
-        """Calls an operator that saves its inputs. Where eager does not, they may be overwritten."""
+        """Calls an operator that saves its inputs. Where eager does not, they may change."""
         step, is_exposed = self.rewriter.step, self.rewriter.is_exposed
         saves_more = step(_saves_more_than_eager, self.formula.saves_inputs, *inputs)
         kept = [step(snapshot, each, saves_more, is_exposed(each, steps)) for each in inputs]
@@ -367,7 +369,7 @@ class _Fuser:
         call: Callable[[list[Lookup], list[Lookup]], list[Any]],
         halving: _Halving | None = None,
     ) -> _Candidate:
-        """`test` and what `call` makes are a function and its arguments. The test gets the layers."""
+        """`test`, which also gets the layers, and what `call` makes: a function and arguments."""
         rewriter, formula, found = self.rewriter, self.formula, self.rewriter.writer.new_name()
         steps = [*layers, *(halving.steps if halving else ()), *formula.steps, *chain]
         layers, idle = [*layers, *chain[-1:]], chain[:-1]
@@ -477,6 +479,8 @@ def _packed_mlp(
     gate: str,
 ) -> Tensor:
     """Unlike `linear_glu` and a layer, it does not keep the product for the backward."""
+    if is_any_autocast_enabled() and not torch.compiler.is_compiling():
+        weight, bias = narrowed((weight, bias), x.device.type)  # Autocast keeps no cast of a half.
     weights = halves(weight, 0, gate)
     biases = (None, None) if bias is None else halves(bias, 0, gate)
     result: Tensor = _gated_mlp(x, *weights, out_weight, activation, *biases, out_bias)

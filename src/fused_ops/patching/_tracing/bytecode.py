@@ -2,6 +2,9 @@
 
 import dis
 import functools
+import itertools
+import linecache
+import re
 from collections.abc import Iterator
 from types import CodeType, FrameType
 
@@ -38,7 +41,7 @@ def hidden_behaviour(code: CodeType) -> str | None:
         for name in _OWN_ATTRIBUTES:
             if name in part.co_names:
                 return f"reads `{name}`"
-        for before, instruction in zip(instructions, instructions[1:], strict=False):
+        for before, instruction in itertools.pairwise(instructions):
             if instruction.opname == "IS_OP" and not _is_none(before):
                 return "uses `is` on something other than None"
             if instruction.opname == "STORE_DEREF" and instruction.argval in code.co_freevars:
@@ -74,6 +77,13 @@ def tested_for_none(code: CodeType) -> frozenset[str] | None:
                 return None
             names.add(_variables(tested)[-1])
     return frozenset(names)
+
+
+def may_be_reassigned(code: CodeType, name: str) -> bool:
+    """Whether a call might assign to its enclosing variable, which takes a `nonlocal` statement."""
+    source = "".join(linecache.getlines(code.co_filename))
+    declarations = re.findall(r"\bnonlocal\b(?:.*\\\n)*.*", source)
+    return not source or any(name in re.findall(r"\w+", each) for each in declarations)
 
 
 def uses_variable(code: CodeType, name: str) -> bool:

@@ -69,8 +69,8 @@ class MethodWriter:
         used = [p.name for p in rest if bytecode.uses_variable(self.original.__code__, p.name)]
         if len(named) == len(required) and len(used) == len(rest):
             return []
-        prefixes = {Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: "**{}"}
-        forms = {**prefixes, Parameter.KEYWORD_ONLY: "{0}={0}"}
+        prefixes: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: "**{}"}
+        forms: dict[Any, str] = {**prefixes, Parameter.KEYWORD_ONLY: "{0}={0}"}
         passed = ["self", *(forms.get(p.kind, "{}").format(p.name) for p in parameters)]
         fallback = f"{self._inherited}({', '.join(passed)})"
         lines = self._traces(rewrite, named, fallback, is_usual=False)

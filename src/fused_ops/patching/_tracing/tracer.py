@@ -262,7 +262,7 @@ class Tracer:
             self._guard_state(name, source + self.writer.source(type(owner.found)), earlier)
 
     def _guard_none_tests(self, body: list[Step]) -> None:
-        """`is None` is False for every symbol and stand-in, so it must be for what they stand for."""
+        """`is None` is False for symbols and stand-ins, so it must be for what they stand for."""
         for step in walk(body):
             claim = self._not_none.get(step)
             is_tested = self._is_child or self.is_tested_for_none(step)
@@ -471,6 +471,7 @@ class Tracer:
         }
         shown = copy(*args, **kwargs)
         for name, variable in enclosed.items():  # It may have read them at any time up to now.
-            if not isinstance(variable.found, types.ModuleType) and not _is_code(variable.found):
+            is_code = isinstance(variable.found, types.ModuleType) or _is_code(variable.found)
+            if not is_code and bytecode.may_be_reassigned(code, name):
                 self._guard_unwritten(name)
         return shown

@@ -1,0 +1,158 @@
+"""Makes an operator's `autograd.Function` from its description.
+
+In a model this code runs from cold caches, where even a generator costs microseconds. So all that
+follows from the schema is worked out beforehand, and names are looked up once.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from fused_ops._dispatch.operator import Named, Operator
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.library import has_kernels, warn_if_built_without
+from fused_ops._runtime.torch_private import (
+    below_autograd,
+    count_dispatch_modes,
+    has_saved_tensor_hooks,
+    has_tangent,
+    in_func_transform,
+    is_any_autocast_enabled,
+    is_batched,
+)
+
+Call = Callable[..., Any]
+
+
+def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """An itemgetter that gives a tuple for any number of positions."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def recorder(operator: Operator) -> Call:
+    """Runs the operator on all of its arguments, and records that for the backward."""
+    if not operator.intermediates:
+        return _apply(operator.name, *_passes(operator, private.operator(operator.name)))
+    kernel = private.operator(f"_{operator.name}_training")
+    apply, count = _apply(operator.name, *_passes(operator, kernel)), operator.schema.results
+    results = itemgetter(0 if count == 1 else slice(count))
+    in_two_nodes = operator.before_last_layer and _in_two_nodes(operator)
+
+    def record(*args: Any) -> Any:
+        if not has_kernels(args[0]):
+            warn_if_built_without(args[0])
+            return operator.checked_reference(*args)
+        if in_two_nodes and (has_saved_tensor_hooks() or count_dispatch_modes()):
+            return in_two_nodes(*args)
+        return results(apply(*args))
+
+    return record
+
+
+def _apply(name: str, forward: Call, backward: Call) -> Call:
+    """The name shows in `grad_fn` and in profiles."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    return private.fast_apply(function)
+
+
+def _in_two_nodes(operator: Operator) -> Call:
+    """A checkpoint recomputes until the last tensor is saved, so save before the last layer runs.
+
+    The first node does the whole backward. Its stand-in for the result takes the gradient.
+    """
+    assert operator.before_last_layer
+    forward, backward = _passes(operator, operator.before_last_layer)
+
+    def start(ctx: Any, *args: Any) -> Any:
+        layer, *intermediates = forward(ctx, *args)
+        hidden, weight, _ = layer
+        shape = *hidden.shape[:-1], weight.shape[0]
+        return hidden.new_empty_strided(shape, [0] * len(shape)), *intermediates, layer
+
+    def finish(ctx: Any, stand_in: Tensor, layer: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
+        hidden, weight, bias = layer
+        rows = hidden.flatten(0, -2) if hidden.dim() > 1 else hidden[None]
+        result = rows.mm(weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
+        return private.reshaped_without_view(result, stand_in.shape)
+
+    first = _apply(operator.name, start, lambda ctx, *grads: backward(ctx, *grads[:-1]))
+    second = _apply(f"{operator.name}_last_layer", finish, lambda ctx, grad: (grad, None))
+
+    def record(*args: Any) -> Any:
+        operator.check(*args)
+        stand_in, *_, layer = first(*args)
+        return second(stand_in, layer)
+
+    return record
+
+
+def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
+    """Intermediates are outputs too. That gives them a history, for second derivatives."""
+    schema, keeps = operator.schema, bool(operator.intermediates)
+    saves, count = operator.saves, schema.results
+
+    names = [*schema.names, *operator.intermediates]
+    tensors = [*schema.tensors, *operator.intermediates]
+    options = [name for name in names if name not in tensors]
+    pick_options = _picker([names.index(name) for name in options])
+    in_order = _picker([[*tensors, *options].index(name) for name in names])
+    no_further_grads = [type(None)] * len(operator.intermediates)
+
+    @functools.cache
+    def picker_of(saved: tuple[str, ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        """From the arguments, the intermediates and a None."""
+        return _picker([names.index(name) if name in saved else len(names) for name in tensors])
+
+    @functools.cache
+    def by_name(needs_input_grad: tuple[bool, ...]) -> tuple[Named, list[str | None]]:
+        needs = operator.named(needs_input_grad)
+        return needs, [name if needed else None for name, needed in vars(needs).items()]
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        with below_autograd():
+            outputs = kernel(*args)
+        pick = picker_of(saves(by_name(ctx.needs_input_grad)[0], *args))
+        if keeps:
+            ctx.set_materialize_grads(False)
+            args += outputs[count:]
+        ctx.save_for_backward(*pick((*args, None)))
+        ctx.options = pick_options(args)
+        return outputs
+
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        needs, wanted = by_name(ctx.needs_input_grad)
+        saved = ctx.saved_tensors
+        args = in_order(saved + ctx.options)
+        is_plain = True
+        if keeps and (grads[0] is None or count > 1 or [*map(type, grads[1:])] != no_further_grads):
+            if all(grad is None for grad in grads):
+                return (None,) * len(wanted)
+            is_plain = all(grad is None for grad in grads[count:])
+            grads = (*private.with_zeros(ctx, grads, count), *grads[count:])
+        first = grads[0]
+        is_plain = is_plain and not (
+            is_grad_enabled()
+            or in_func_transform()
+            or is_batched(first)
+            or has_tangent(grads + saved)
+            or not has_kernels(first)
+        )
+        if is_plain:
+            method, grad = operator.backward, first if count == 1 else grads[:count]
+        else:
+            method, grad = operator.differentiable_backward, first if len(grads) == 1 else grads
+        if is_any_autocast_enabled():  # The forward has settled the dtypes.
+            with private.without_autocast():
+                found = method(needs, grad, *args)
+        else:
+            found = method(needs, grad, *args)
+        return tuple(map(found.get, wanted))  # type: ignore[arg-type]
+
+    return forward, backward

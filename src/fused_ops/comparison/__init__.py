@@ -1,0 +1,162 @@
+"""Tells whether patching a model is safe, and whether it pays."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.profiler import record_function
+
+from fused_ops._dispatch.checks import Checks, widened
+from fused_ops._dispatch.observer import Observer
+from fused_ops._runtime.overrides import is_overridden
+from fused_ops.comparison._calls import Call, copy_sharing_weights, take_gradients
+from fused_ops.comparison._result import Comparison, Cost, Difference
+from fused_ops.patching import Fusion, PatchReport, _check_model, patch, unpatch
+
+__all__ = ["Comparison", "Cost", "Difference", "compare"]
+
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 50, 3.0
+
+
+def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
+    """Runs `model(*args, **kwargs)` unpatched and patched, with a backward if it has one.
+
+    It works on copies that share the weights. The model, its gradients, the arguments and the
+    random generators stay as they are. Autocast and the grad mode are the caller's.
+    """
+    _check_model("compare", model)
+    call = Call(model, args, kwargs)
+    plain, fused = _copy(model), _copy(model)
+    unpatch(plain)
+    report = patch(fused)
+
+    expected, actual = _results(call, plain), _results(call, fused)
+    if not expected[0]:
+        Checks("compare").fail(
+            "the model returned no tensor, in any tuple, list, dict or dataclass"
+        )
+    has_backward = any(gradient is not None for gradient in (*expected[1], *actual[1]))
+    outputs, gradients = map(_largest_difference, actual, expected)
+    del expected, actual
+
+    with call.replayable():
+        seconds = _time(call, plain, fused)
+        _label_calls(fused, report)
+        observers = _observe(call, plain), _observe(call, fused)
+    costs = [*map(Cost, seconds, (each.peak_bytes(call.device.type) for each in observers))]
+    return Comparison(
+        torch.cuda.get_device_name(call.device) if call.device.type == "cuda" else str(call.device),
+        outputs,
+        gradients if has_backward else None,
+        unpatched=costs[0],
+        patched=costs[1],
+        operators=dict(Counter(observers[1].operators())),
+        reasons=_reasons(report, observers[1]),
+    )
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    try:
+        return copy_sharing_weights(model)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        hint = "Compare it before wrapping it, as in FSDP"
+        Checks("compare").fail(f"copy.deepcopy cannot copy the model ({error}). {hint}", TypeError)
+
+
+def _results(call: Call, model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Outputs and gradients, on the CPU, since the GPU may not have room for two sets."""
+    arguments, leaves = call.fresh_arguments()
+    with call.replayable():
+        outputs = call.run(model, arguments)
+    gradients = [*(leaf.grad for leaf in leaves), *take_gradients(model)]
+    return [*map(_dense_on_cpu, outputs)], [*map(_dense_on_cpu, gradients)]
+
+
+def _dense_on_cpu(tensor: Tensor | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    return (tensor.values() if tensor.is_nested else tensor).cpu().to_dense()
+
+
+def _largest_difference(actual: Sequence[Any], expected: Sequence[Any]) -> Difference:
+    if len(actual) != len(expected):
+        return Difference(math.inf, 0)
+    differences = map(_difference, actual, expected)
+    return max(differences, key=lambda each: each.largest, default=Difference(0, 0))
+
+
+def _difference(actual: Tensor | None, expected: Tensor | None) -> Difference:
+    if actual is None or expected is None:
+        return Difference(0 if actual is expected else math.inf, 0)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return Difference(math.inf, 0)
+    dtype = widened(expected.dtype)
+    actual, expected = actual.to(dtype), expected.to(dtype)
+    differs = (actual != expected) & ~(actual.isnan() & expected.isnan())
+    if not differs.any():
+        return Difference(0, 0)
+    gaps = (actual - expected).abs().where(differs, 0).nan_to_num(math.inf, math.inf)
+    return Difference(gaps.max().item(), expected.abs().nan_to_num(0, 0).max().item())
+
+
+def _time(call: Call, *models: nn.Module) -> list[float]:
+    """In turns and in both orders, since a card's speed drifts."""
+    times: dict[nn.Module, list[float]] = {model: [] for model in models}
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and sum(map(sum, times.values())) > _ENOUGH_SECONDS:
+            break
+        for model in (*models, *reversed(models)):
+            times[model].append(call.seconds(model))
+    return [statistics.median(each) for each in times.values()]
+
+
+def _label(name: str) -> str:
+    return f"fused_ops.compare of {name!r}"
+
+
+def _label_calls(model: nn.Module, report: PatchReport) -> None:
+    """Shows the profiler when each patched module runs."""
+    ranges: list[Any] = []
+
+    def leave(*_: Any) -> None:
+        ranges.pop().__exit__(None, None, None)
+
+    for name in {fusion.module for fusion in report.fusions}:
+
+        def enter(*_: Any, label: str = _label(name)) -> None:
+            ranges.append(record_function(label).__enter__())
+
+        module = model.get_submodule(name)
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(leave, always_call=True)
+
+
+def _observe(call: Call, model: nn.Module) -> Observer:
+    arguments, _ = call.fresh_arguments()
+    with Observer() as observer:
+        call.run(model, arguments)
+    take_gradients(model)
+    return observer
+
+
+def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
+    def reason(fusion: Fusion) -> str | None:
+        label = _label(fusion.module)
+        if ran := ", ".join(dict.fromkeys(observer.operators(label))):
+            is_smaller = fusion.operator != report.operators.get(fusion.module, fusion.operator)
+            cause = "a child is no plain nn.Linear, or a dropout is on"
+            return f"ran only {ran}, since {cause}" if is_smaller else None
+        if not observer.has_entered(label):
+            return "not called"
+        if is_overridden():
+            return "ran their own code, since a global hook or a mode is active"
+        if fusion.operator is None:
+            return "ran their own code, since a hook or an adapter is attached"
+        return "ran their own code, since no operator takes their tensors as they are"
+
+    skipped = {name: f"skipped, since {why}" for name, why in report.skipped.items()}
+    return {f.module: why for f in report.fusions if (why := reason(f))} | skipped

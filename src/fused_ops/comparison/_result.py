@@ -1,0 +1,57 @@
+"""What `compare` found."""
+
+from dataclasses import dataclass
+
+from fused_ops.patching._report import grouped
+
+
+@dataclass(frozen=True)
+class Difference:
+    largest: float
+    """Between two elements. Infinite if shapes, dtypes or non-finite values differ."""
+    scale: float
+    """The largest finite magnitude in the unpatched tensor where that was found."""
+
+    def __str__(self) -> str:
+        if not self.largest:
+            return "are the same"
+        return f"differ by at most {self.largest:.2g}, among values up to {self.scale:.2g}"
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+    """Beyond the model and the arguments."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    device: str
+    outputs: Difference
+    gradients: Difference | None
+    """None if no output needed one."""
+    unpatched: Cost
+    patched: Cost
+    operators: dict[str, int]
+    """How often each was called in the forward."""
+    reasons: dict[str, str]
+    """By module: why it ran no operator, or a smaller one than it could."""
+
+    def __str__(self) -> str:
+        before, after = self.unpatched, self.patched
+        step = "forward and backward" if self.gradients else "forward"
+        peaks = " and ".join(f"{cost.peak_bytes / 2**20:.1f}" for cost in (before, after))
+        calls = ", ".join(f"{count} × {name}" for name, count in self.operators.items())
+        return "\n".join(
+            [
+                f"One {step} on {self.device}, unpatched and patched",
+                f"  time:    {1e3 * before.seconds:.2f} and {1e3 * after.seconds:.2f} ms "
+                f"({before.seconds / after.seconds:.2f}× as fast)",
+                f"  memory:  {peaks} MiB",
+                f"  outputs {self.outputs}",
+                *([f"  gradients {self.gradients}"] if self.gradients else []),
+                f"  ran {calls or 'no operator of fused_ops'}",
+                *grouped(self.reasons.items()),
+            ]
+        )
