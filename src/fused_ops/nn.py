@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fused_ops._dispatch.checks import Checks
 from fused_ops._dispatch.formulas import ACTIVATIONS, GELUS
+from fused_ops._runtime.decisions import decider
 from fused_ops._runtime.overrides import is_overridden
 from fused_ops._runtime.torch_private import children_of
 from fused_ops.gated import act_mul, glu
@@ -36,7 +37,7 @@ class _GatedLayers(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return self._scripted(x) if self._script_is_fused else self._unfused(x)
-        parameters = [] if is_overridden() else self._plain_parameters()
+        parameters = decider(self)(not is_overridden() and self._plain_parameters())
         return self._fused(x, *parameters) if parameters else self._unfused(x)
 
     def __prepare_scriptable__(self) -> nn.Module:

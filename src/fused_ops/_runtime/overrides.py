@@ -30,7 +30,6 @@ def stock(function: Callable[..., Any]) -> Callable[..., Any] | None:
 
 
 _MODULE_CALL = stock(nn.Module.__call__)
-_checkpoint_was_watched = False
 
 
 def is_overridden() -> bool:
@@ -38,26 +37,17 @@ def is_overridden() -> bool:
 
     The ONNX exporters count too: their runtimes know best how to fuse the original code.
     """
+    if has_global_hooks():
+        return True
     if is_dynamo_compiling():
-        return has_global_hooks() or _any_foreign(private.function_modes())
+        return _any_foreign(private.function_modes())
     if nn.Module.__call__ is not _MODULE_CALL and not is_exporting():
         return True
-    is_watched = has_global_hooks() or has_function_modes() or count_dispatch_modes()
-    if is_watched or is_tracing() or _checkpoint_was_watched:
-        return private.is_exporting_to_onnx() or _is_watched_from_outside()
+    if has_function_modes() or count_dispatch_modes() or is_tracing():
+        modes = private.function_modes() + private.dispatch_modes()
+        return _any_foreign(modes) or private.is_exporting_to_onnx()
     return False
 
 
 def _any_foreign(modes: list[Any]) -> bool:
     return any(not type(mode).__module__.startswith("torch.") for mode in modes)
-
-
-def _is_watched_from_outside() -> bool:
-    """A checkpoint must recompute as its forward ran, whatever hooks and modes there are now."""
-    global _checkpoint_was_watched
-    found = has_global_hooks() or _any_foreign(private.function_modes() + private.dispatch_modes())
-    if not private.has_saved_tensor_hooks():
-        return found
-    if not private.is_in_backward():
-        _checkpoint_was_watched = found
-    return _checkpoint_was_watched

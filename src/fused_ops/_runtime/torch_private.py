@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import or_
 from typing import Any
@@ -29,6 +31,7 @@ _is_inference_mode_enabled = torch.is_inference_mode_enabled
 has_function_modes = torch._C._is_torch_function_mode_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiler_enabled = torch._C._autograd._profiler_enabled
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 
@@ -141,7 +144,20 @@ def without_modes() -> Iterator[None]:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return _saved_tensor_hooks(False) is not None
+
+
+def current_checkpoint() -> tuple[Any, Any] | None:
+    """The non-reentrant checkpoint that gets what is saved now, and its recomputation or None."""
+    hooks = _saved_tensor_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    enclosed = inspect.unwrap(hooks[0]).__closure__ or ()
+    for value in (cell.cell_contents for cell in enclosed):
+        frame = value() if isinstance(value, weakref.ref) else value
+        if type(frame).__name__ == "_CheckpointFrame":
+            return frame, None if frame is value else hooks[0]
+    return None
 
 
 def is_recomputation_selective() -> bool:
@@ -195,10 +211,6 @@ def reshaped_without_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.T
     """For a new tensor. Autograd forbids writing to a view that a Function has returned."""
     result: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
     return result
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def count_owners(tensor: torch.Tensor) -> tuple[int, int]:

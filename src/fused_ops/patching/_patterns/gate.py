@@ -307,14 +307,14 @@ class _Fuser:
                 layers,
                 chain,
                 [_separate_parameters, x],
-                lambda weights, biases: [_gated_mlp, x, *weights, self.activation, *biases],
+                lambda x, weights, biases: [_gated_mlp, x, *weights, self.activation, *biases],
             )
         yield self._projecting(
             "linear_act_mul",
             layers,
             [],
             [_separate_parameters, x],
-            lambda weights, biases: [_linear_act_mul, x, *weights, *biases, self.activation],
+            lambda x, weights, biases: [_linear_act_mul, x, *weights, *biases, self.activation],
         )
 
     def _packed(self, halving: _Halving) -> Iterator[_Candidate]:
@@ -327,7 +327,7 @@ class _Fuser:
                     [packed],
                     chain,
                     [_packed_parameters_in_training, x, sizes],
-                    lambda weights, biases: [_packed_mlp, x, *weights, *biases, *options],
+                    lambda x, weights, biases: [_packed_mlp, x, *weights, *biases, *options],
                     halving,
                 )
             yield self._projecting(
@@ -335,7 +335,7 @@ class _Fuser:
                 [packed],
                 [],
                 [_packed_parameters, x, sizes],
-                lambda weights, biases: [_linear_glu, x, *weights, *biases, *options],
+                lambda x, weights, biases: [_linear_glu, x, *weights, *biases, *options],
                 halving,
             )
         if self.can_multiply:
@@ -366,7 +366,7 @@ class _Fuser:
         layers: list[Step],
         chain: list[Step],
         test: list[Any],
-        call: Callable[[list[Lookup], list[Lookup]], list[Any]],
+        call: Callable[[Step, list[Lookup], list[Lookup]], list[Any]],
         halving: _Halving | None = None,
     ) -> _Candidate:
         """`test`, which also gets the layers, and what `call` makes: a function and arguments."""
@@ -379,14 +379,15 @@ class _Fuser:
             condition &= rewriter.test(_passes_through, step.target)
         condition &= rewriter.unchanged(formula.steps, layers[0].args[0])
         parameters = [Lookup(f"{found}[{index}]", None) for index in range(2 * len(layers))]
-        chosen = rewriter.step(*call(parameters[::2], parameters[1::2]), name=steps[-1].name)
+        x = rewriter.step(_as_linear_saves, layers[0].args[0])
+        fused = rewriter.step(*call(x, parameters[::2], parameters[1::2]), name=steps[-1].name)
 
         only_in_training = bool(halving and chain)
         is_ready = bool(plain_parameters(*(layer.child for layer in layers))) and all(
             _passes_through(step.child, only_in_training) for step in idle
         )
         return _Candidate(
-            operator, Replacement(steps, condition, [chosen]), is_ready, only_in_training
+            operator, Replacement(steps, condition, [x, fused]), is_ready, only_in_training
         )
 
     def _chain_to_output(self) -> list[Step]:
@@ -451,6 +452,13 @@ def _saves_more_than_eager(eager_saves: bool, *inputs: Tensor) -> bool:
         return False
     needs = [tensor.requires_grad for tensor in inputs]
     return any(needs) and not (eager_saves and all(needs))
+
+
+def _as_linear_saves(x: Tensor) -> Tensor:
+    """`F.linear` may save a copy of such an input, and then the caller may overwrite it."""
+    return (
+        x.contiguous() if not x.is_contiguous() and x.dim() > 2 and torch.is_grad_enabled() else x
+    )
 
 
 def _separate_parameters(x: Any, *layers: Any) -> list[Any]:

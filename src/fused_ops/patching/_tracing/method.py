@@ -12,7 +12,7 @@ from fused_ops.patching._tracing import bytecode
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, UnsupportedError, walk
 from fused_ops.patching._tracing.rewriter import Rewriter
 from fused_ops.patching._tracing.tracer import PLAIN_VALUES, Tracer
-from fused_ops.patching._tracing.writer import Writer, indented
+from fused_ops.patching._tracing.writer import Writer, decided, indented
 
 Rewrite = Callable[[Rewriter, bool], bool]
 """Says whether it changed the trace. The flag tells one of the usual call, without options."""
@@ -52,7 +52,8 @@ class MethodWriter:
         is_current = f"{self._inherited} is {self.writer.source(self.original)}"
         lines = [
             f"def {self.name}({signature}):",
-            f"    if {is_current} and not {self.writer.call(is_overridden)}:",
+            f"    {self.writer.decider()}",
+            f"    if {decided(f'{is_current} and not {self.writer.call(is_overridden)}')}:",
             *indented(indented(body)),
             f"    return {fallback}",
         ]
@@ -87,7 +88,7 @@ class MethodWriter:
         own = Parameter("self", Parameter.POSITIONAL_ONLY)
         signature = inspect.Signature([own, *map(declared, parameters)])
         early = [line for name in used for line in (f"if {name}:", f"    return {fallback}")]
-        return [str(signature), *early, *lines, f"return {fallback}"]
+        return [str(signature), self.writer.decider(), *early, *lines, f"return {fallback}"]
 
     def _traces(
         self, rewrite: Rewrite, parameters: Sequence[Parameter], fallback: str, is_usual: bool
@@ -103,7 +104,8 @@ class MethodWriter:
             guards = [*self._argument_guards(rewriter), *rewriter.trace.guards]
             if rewrite(rewriter, is_usual):
                 body = list(self.writer.lines(rewriter.trace.body, fallback, set()))
-                lines += [f"if {' and '.join(guards)}:", *indented(body)] if guards else body
+                condition = decided(" and ".join(guards))
+                lines += [f"if {condition}:", *indented(body)] if guards else body
             self._refusals += filter(None, [tracer.refusal])
             if not tracer.reads_training:
                 break

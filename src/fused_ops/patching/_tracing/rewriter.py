@@ -16,6 +16,7 @@ from fused_ops.patching._tracing.guards import is_floating, is_outside_autocast,
 from fused_ops.patching._tracing.pointwise import Pointwise
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, Trace, map_leaves, walk
 from fused_ops.patching._tracing.tracer import Tracer
+from fused_ops.patching._tracing.writer import decided
 
 
 @dataclass
@@ -69,9 +70,9 @@ class Rewriter:
         return Step(name or self.writer.new_name(), Kind.FUNCTION, function, args)
 
     def test(self, function: Callable[..., Any], *args: Any, into: str | None = None) -> Condition:
-        """`into` names a variable for what the function returns."""
+        """`into` names a variable for what the function returns. Such a test must come first."""
         call = self.writer.call(function, *args)
-        return Condition([f"({into} := {call})" if into else call], list(args))
+        return Condition([f"({into} := {decided(call)})" if into else call], list(args))
 
     def unchanged(self, steps: Sequence[Step], x: Step | None = None) -> Condition:
         """That pointwise steps compute what they did when evaluated, in the dtype of `x`."""

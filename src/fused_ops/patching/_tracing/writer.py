@@ -5,7 +5,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fused_ops._runtime.decisions import decider
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, walk
+
+
+def decided(condition: str) -> str:
+    """For one that picks between paths. `Writer.decider` must come before it."""
+    return f"_decide({condition})"
 
 
 def _names_read(block: Sequence[Step]) -> set[str]:
@@ -52,6 +58,9 @@ class Writer:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> str:
         return self.source(function) + self._arguments(args, kwargs)
 
+    def decider(self) -> str:
+        return f"_decide = {self.source(decider)}(self)"
+
     def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         named = (f"{key}={self.source(value)}" for key, value in kwargs.items())
         return f"({', '.join([*map(self.source, args), *named])})"
@@ -73,7 +82,7 @@ class Writer:
             if step.kind in (Kind.RETURN, Kind.ORIGINAL):
                 yield f"return {self.source(step.args[0]) if step.args else original}"
             elif step.blocks:
-                test = step.target if step.kind == Kind.CHOICE else step.args[0].name
+                test = decided(step.target) if step.kind == Kind.CHOICE else step.args[0].name
                 for opening, inner in zip((f"if {test}:", "else:"), step.blocks, strict=True):
                     yield opening
                     yield from indented(self.lines(inner, original, later))
