@@ -36,6 +36,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--rounds", type=int, default=7, help="rounds in each order of contenders")
     parser.addoption("--sweep", action="store_true", help="also sweep sizes, on the GPU")
     parser.addoption("--models", action="store_true", help="add whole models; tiny on the CPU")
+    parser.addoption("--eager", action="store_true", help="compile none of the whole models")
     parser.addoption("--compile-cpu", action="store_true", help="add torch.compile on the CPU")
 
 
@@ -47,7 +48,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def pytest_benchmark_update_machine_info(
     config: pytest.Config, machine_info: dict[str, Any]
 ) -> None:
-    switches = [f"--{n}" for n in ("sweep", "models", "compile-cpu") if config.getoption(f"--{n}")]
+    switches = filter(config.getoption, ("--sweep", "--models", "--eager", "--compile-cpu"))
     arguments = " ".join([*switches, f"--rounds {config.getoption('rounds')}"])
     machine_info["fused_ops"] = _machine() | {"command": f'make bench ARGS="{arguments}"'}
 
@@ -77,6 +78,7 @@ def compare(benchmark: Any, request: pytest.FixtureRequest) -> Compare:
         targets: Targets,
         ceiling: float | None = None,
         peaks: dict[str, int] | None = None,
+        kernels: dict[str, float] | None = None,
         effort: int = 1,
     ) -> None:
         """`effort` multiplies the rounds, for cases with noisy timers."""
@@ -102,6 +104,8 @@ def compare(benchmark: Any, request: pytest.FixtureRequest) -> Compare:
             targets={name: target for name, target in targets.items() if name in ratios},
             peak_bytes=peaks or {},
         )
+        if kernels:
+            benchmark.extra_info["kernel_microseconds"] = {k: 1e6 * s for k, s in kernels.items()}
         _rows.append((request.node.name.removeprefix("test_"), benchmark.extra_info))
 
     return run
@@ -117,6 +121,8 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
             verdict = f", SHORT of {target:.3g}" if ratio < target else ""
             figure = f"{ratio:.3f}× ± {row['errors'][name]:.3f}"
             cells.append(f"{name} {row['microseconds'][name]:.2f} ({figure}{verdict})")
+        if kernels := row.get("kernel_microseconds"):
+            cells.append("kernels " + "/".join(f"{time:.0f}" for time in kernels.values()))
         if row["peak_bytes"]:
             cells.append("MiB " + "/".join(f"{n / 2**20:.0f}" for n in row["peak_bytes"].values()))
         terminalreporter.write_line(f"{title}: {' | '.join(cells)}")

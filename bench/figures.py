@@ -13,12 +13,12 @@ import tables
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/benchmarks.md"
-CARD = "NVIDIA H200"
 
 
-def with_tables(text: str, saved: results.Results) -> str:
+def with_tables(text: str) -> str:
     def fill(match: re.Match[str]) -> str:
-        return f"<!-- {match[1]} -->\n{getattr(tables, match[1])(saved)}\n<!-- end -->"
+        table = getattr(tables, match[1])(results.published(match[1]))
+        return f"<!-- {match[1]} -->\n{table}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, text, flags=re.DOTALL)
 
@@ -35,8 +35,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.save:
         results.save(results.read_runs(arguments.save))
-    saved = results.load(CARD)
-    text = with_tables(PAGE.read_text(), saved)
+    text = with_tables(PAGE.read_text())
     if arguments.check:
         if text != PAGE.read_text():
             sys.exit(f"The tables in {PAGE.name} are stale. Run: make figures")
@@ -46,7 +45,7 @@ def main() -> None:
     import plots  # Only drawing needs matplotlib.
 
     PAGE.write_text(text)
-    plots.draw(saved, ROOT / "docs/plots")
+    plots.draw(ROOT / "docs/plots")
 
 
 if __name__ == "__main__":

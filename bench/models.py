@@ -2,23 +2,87 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from unittest import mock
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Model:
-    module: nn.Module
+    module: Any
     inputs: list[Tensor]
-    call: Callable[..., Tensor]
-    """(module, *inputs) to its last hidden state."""
-    liger_patch: Callable[[nn.Module], None] | None = None
+    hidden_state: Callable[..., Tensor] | None = None
+    """From the module and the inputs. None for a language model, which has a loss of its own."""
 
 
 def _tokens(full: bool, rows: int, length: int) -> Tensor:
     return torch.randint(1000, (rows, length) if full else (2, 16))
+
+
+def _language_model(full: bool, kind: str, **sizes: int) -> Model:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tiny = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "moe_intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "head_dim": 8,
+        "vocab_size": 1024,
+    }
+    sizes |= {} if full else {name: size for name, size in tiny.items() if name in sizes}
+    config = AutoConfig.for_model(kind, max_position_embeddings=4096, **sizes)
+    return Model(AutoModelForCausalLM.from_config(config), [_tokens(full, 4, 2048)])
+
+
+def llama(full: bool) -> Model:
+    """Llama 3.2 1B."""
+    return _language_model(
+        full,
+        "llama",
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=64,
+        vocab_size=128256,
+        tie_word_embeddings=True,
+    )
+
+
+def qwen3(full: bool) -> Model:
+    """Qwen3 0.6B."""
+    return _language_model(
+        full,
+        "qwen3",
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_hidden_layers=28,
+        num_attention_heads=16,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=151936,
+        tie_word_embeddings=True,
+    )
+
+
+def moe(full: bool) -> Model:
+    """Four layers of Qwen3 30B-A3B, with a small vocabulary."""
+    return _language_model(
+        full,
+        "qwen3_moe",
+        hidden_size=2048,
+        moe_intermediate_size=768,
+        num_experts=128,
+        num_experts_per_tok=8,
+        num_hidden_layers=4,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        vocab_size=16384,
+    )
 
 
 def stable_diffusion(full: bool) -> Model:
@@ -63,38 +127,3 @@ def flan_t5(full: bool) -> Model:
         [_tokens(full, 16, 512), _tokens(full, 16, 128)],
         lambda module, x, y: module(x, decoder_input_ids=y).last_hidden_state,
     )
-
-
-def gemma(full: bool) -> Model:
-    """Four layers of Gemma 2B, with a small vocabulary."""
-    from transformers import GemmaConfig, GemmaModel
-
-    config = GemmaConfig(
-        vocab_size=1024,
-        hidden_size=2048 if full else 64,
-        intermediate_size=16384 if full else 256,
-        num_hidden_layers=4,
-        num_attention_heads=8,
-        num_key_value_heads=1,
-        head_dim=256 if full else 8,
-        use_cache=False,
-    )
-    return Model(
-        GemmaModel(config),
-        [_tokens(full, 4, 1024)],
-        lambda module, x: module(x).last_hidden_state,
-        _liger_gemma,
-    )
-
-
-def _liger_gemma(module: nn.Module) -> None:
-    """Patches the MLPs alone. Liger also replaces their class in transformers, which is undone."""
-    from liger_kernel.transformers import apply_liger_kernel_to_gemma
-
-    with mock.patch("transformers.models.gemma.modeling_gemma.GemmaMLP"):
-        apply_liger_kernel_to_gemma(
-            rope=False, fused_linear_cross_entropy=False, rms_norm=False, model=module
-        )
-
-
-MODELS = [stable_diffusion, modernbert, flan_t5, gemma]

@@ -1,14 +1,16 @@
 """The manual's plots."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import Results
-from tables import MODELS, STEPS
+from results import Case, Results, published
+from tables import CONTENDERS, model_rows, over_eager
 
-OURS, PEER = "#1769aa", "#b8bec6"
+COLOURS = "#1769aa", "#b8bec6", "#e3b778"
 
 HEADLINES = {
     "linear_glu 32768x320x1280 bfloat16": "linear_glu, Stable Diffusion 1.5 layer",
@@ -23,13 +25,12 @@ HEADLINES = {
 }
 
 
-def _paired_bars(axes: Axes, labels: list[str], series: dict[str, list[float]], form: str) -> None:
-    for (name, values), shift, colour in zip(
-        series.items(), (-0.2, 0.2), (OURS, PEER), strict=True
-    ):
-        bars = axes.barh(
-            [i + shift for i in range(len(values))], values, 0.4, color=colour, label=name
-        )
+def _bars(axes: Axes, labels: list[str], series: dict[str, list[float]], form: str) -> None:
+    """NaN leaves a bar out."""
+    height = 0.8 / len(series)
+    for index, (name, values) in enumerate(series.items()):
+        places = [row - 0.4 + (index + 0.5) * height for row in range(len(values))]
+        bars = axes.barh(places, values, height, color=COLOURS[index], label=name)
         axes.bar_label(bars, fmt=form, padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
@@ -46,41 +47,43 @@ def operators(saved: Results) -> Figure:
     }
     figure = Figure((8, 4.2), layout="constrained")
     axes = figure.subplots()
-    _paired_bars(axes, list(HEADLINES.values()), series, "{:.2f}×")
+    _bars(axes, list(HEADLINES.values()), series, "{:.2f}×")
     axes.set_xlabel("Speed-up over eager PyTorch; bfloat16 unless marked")
     axes.legend(frameon=False)
     return figure
 
 
 def models(saved: Results) -> Figure:
-    keys = [(model, step) for model in MODELS for step in STEPS]
-    cases = {
-        mode: [saved.group("model")[f"{model}-{step}-{mode}"] for model, step in keys]
-        for mode in ("eager", "compiled")
-    }
-    speeds = {mode: [case["ratios"]["unpatched"] for case in cases[mode]] for mode in cases}
-    peaks = {
-        mode: [case["peak_bytes"]["ours"] / case["peak_bytes"]["unpatched"] for case in cases[mode]]
-        for mode in cases
-    }
-    figure = Figure((8, 4), layout="constrained")
+    rows = model_rows(saved)
+
+    def series(figure_of: Callable[[Case, str], float]) -> dict[str, list[float]]:
+        return {
+            CONTENDERS[name]: [
+                figure_of(case, name) if name in case["peak_bytes"] else math.nan
+                for case in rows.values()
+            ]
+            for name in ("ours", "compile", "liger")
+        }
+
+    figure = Figure((8, 9), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
-    labels = [f"{MODELS[model]}, {STEPS[step]}" for model, step in keys]
-    _paired_bars(left, labels, speeds, "{:.2f}×")
-    _paired_bars(right, labels, peaks, "{:.0%}")
-    left.set_xlabel("Speed, patched over unpatched")
-    right.set_xlabel("Peak memory, patched over unpatched")
+    _bars(left, [*rows], series(over_eager), "{:.2f}×")
+    peaks = series(lambda case, name: case["peak_bytes"][name] / case["peak_bytes"]["eager"])
+    _bars(right, [*rows], peaks, "{:.0%}")
+    left.set_xlabel("Speed-up over eager")
+    right.set_xlabel("Peak memory, of eager's")
     figure.legend(
-        *left.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=2
+        *left.get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=3
     )
     return figure
 
 
-def draw(saved: Results, folder: Path) -> None:
+def draw(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     # Text stays text, and a fixed salt keeps an unchanged plot's file unchanged.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}):
         for plot in (operators, models):
+            saved = published(plot.__name__)
             figure = plot(saved)
             figure.suptitle("{card}, torch {torch}".format(**saved.machine))
             figure.savefig(

@@ -9,7 +9,7 @@ from typing import Any
 FOLDER = Path(__file__).with_name("results")
 
 Case = dict[str, dict[str, float]]
-"""microseconds, ratios, errors, targets and peak_bytes, each by contender. See conftest.py."""
+"""Such as microseconds, ratios and peak_bytes, each by contender. See conftest.py."""
 
 
 @dataclass
@@ -53,6 +53,11 @@ def load(card: str) -> Results:
             "To save those of a run: make figures ARGS='--save build/bench.json'"
         )
     return Results(**json.loads(_path(card).read_text()))
+
+
+def published(figure: str) -> Results:
+    """What a table or a plot of the manual shows, by its name."""
+    return load("NVIDIA H100 80GB HBM3" if figure.startswith("model") else "NVIDIA H200")
 
 
 def save(results: Results) -> None:

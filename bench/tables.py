@@ -1,6 +1,6 @@
 """The manual's tables, in Markdown. Each public function is named by a marker in a page."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from results import Case, Results
 
@@ -15,12 +15,32 @@ LAYERS = {
     "8192x1280x3420": "Qwen2.5-VL (not fused)",
 }
 MODELS = {
-    "stable_diffusion": "Stable Diffusion 1.5 UNet",
+    "llama": "Llama 1B",
+    "qwen3": "Qwen3 0.6B",
+    "moe": "Qwen3 MoE",
     "modernbert": "ModernBERT-base",
     "flan_t5": "flan-T5-base",
-    "gemma": "Gemma 2B, 4 layers",
+    "stable_diffusion": "Stable Diffusion UNet",
 }
-STEPS = {"infer": "inference", "train": "training"}
+STEPS = {"lora": "LoRA", "checkpointing": "checkpointed", "autocast": "mixed precision"}
+CONTENDERS = {
+    "eager": "Eager",
+    "ours": "Patched",
+    "liger": "Liger",
+    "compile": "Compile",
+    "ours compiled": "Patched, compiled",
+}
+
+
+def model_rows(saved: Results) -> dict[str, Case]:
+    """By title."""
+    keys = ((key.split("-"), case) for key, case in saved.group("model").items())
+    return {f"{MODELS[model]}, {STEPS.get(step, step)}": case for (model, step), case in keys}
+
+
+def over_eager(case: Case, contender: str) -> float:
+    ratios = case["ratios"] | {"ours": 1.0}
+    return ratios["eager"] / ratios[contender]
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -40,15 +60,7 @@ def _time(case: Case) -> str:
 
 def _ratio(case: Case, peer: str) -> str:
     ratio = case["ratios"][peer]
-    text = f"{ratio:.0%}" if peer == "ceiling" else f"{ratio:.2f}×"
-    return text + " (missed)" * (ratio < case["targets"].get(peer, 0))
-
-
-def _target(case: Case) -> str:
-    targets = case["targets"]
-    if "ceiling" in targets:
-        return f"{targets['ceiling']:.0%} of ceiling"
-    return f"{targets['compile']:g}× compile" if targets["compile"] > 1 else "tie"
+    return f"{ratio:.0%}" if peer == "ceiling" else f"{ratio:.2f}×"
 
 
 def _mebibytes(case: Case, *contenders: str) -> str:
@@ -67,9 +79,9 @@ def _layers(saved: Results, operator: str) -> str:
     def row(shape: str, case: Case) -> list[str]:
         ratios = _ratio(case, "eager"), _ratio(case, "compile")
         peaks = _mebibytes(case, "ours", "eager", "compile")
-        return [LAYERS[shape], shape.replace("x", ", "), _time(case), *ratios, _target(case), peaks]
+        return [LAYERS[shape], shape.replace("x", ", "), _time(case), *ratios, peaks]
 
-    head = ["Layer", "Rows, K, width", "Ours", "Eager", "Compile", "Target"]
+    head = ["Layer", "Rows, K, width", "Ours", "Eager", "Compile"]
     cases = [(k.split()[1], c) for k, c in saved.group("device").items() if k.startswith(operator)]
     return _table([*head, "Peak MiB: ours / eager / compile"], (row(*each) for each in cases))
 
@@ -89,29 +101,41 @@ def elementwise(saved: Results) -> str:
         compiled = _ratio(case, "compile")
         if "liger" in case["ratios"]:
             compiled += f"; Liger {_ratio(case, 'liger')}"
-        return [_title(name), _time(case), _ratio(case, "eager"), compiled, ceiling, _target(case)]
+        return [_title(name), _time(case), _ratio(case, "eager"), compiled, ceiling]
 
     cases = saved.group("device").items()
     rows = (row(name, case) for name, case in cases if "ceiling" in case["ratios"])
-    return _table(["Case", "Ours", "Eager", "Compile", "Ceiling", "Target"], rows)
+    return _table(["Case", "Ours", "Eager", "Compile", "Ceiling"], rows)
 
 
-def models(saved: Results) -> str:
-    def row(model: str, step: str, mode: str) -> list[str]:
-        case = saved.group("model")[f"{model}-{step}-{mode}"]
-        peers = [peer for peer in ("unpatched", "liger") if peer in case["ratios"]]
-        ratios = [f"{_ratio(case, peer)} ± {case['errors'][peer]:.3f}" for peer in peers]
-        return [
-            MODELS[model],
-            f"{STEPS[step]}, {mode}",
-            f"{case['microseconds']['ours'] / 1e3:.1f}",
-            *[*ratios, "–"][:2],
-            _mebibytes(case, "ours", *peers),
-        ]
+def _by_contender(saved: Results, cell: Callable[[Case, str], str]) -> str:
+    rows = (
+        [title, *(cell(case, name) if name in case["peak_bytes"] else "–" for name in CONTENDERS)]
+        for title, case in model_rows(saved).items()
+    )
+    return _table(["Step", *CONTENDERS.values()], rows)
 
-    head = ["Model", "Step", "Ours, ms", "Unpatched", "Liger", "Peak MiB: ours / unpatched / Liger"]
-    modes = "eager", "compiled"
-    return _table(head, (row(m, step, mode) for m in MODELS for step in STEPS for mode in modes))
+
+def model_setting(saved: Results) -> str:
+    return setting(saved)
+
+
+def model_speed(saved: Results) -> str:
+    def cell(case: Case, name: str) -> str:
+        if name == "eager":
+            return f"{case['microseconds'][name] / 1e3:.1f} ms"
+        error = f" ± {case['errors']['eager']:.3f}" if name == "ours" else ""
+        return f"{over_eager(case, name):.2f}×{error}"
+
+    return _by_contender(saved, cell)
+
+
+def model_kernels(saved: Results) -> str:
+    return _by_contender(saved, lambda case, name: f"{case['kernel_microseconds'][name] / 1e3:.1f}")
+
+
+def model_memory(saved: Results) -> str:
+    return _by_contender(saved, _mebibytes)
 
 
 def sweeps(saved: Results) -> str:
@@ -131,10 +155,10 @@ def sweeps(saved: Results) -> str:
 def host(saved: Results) -> str:
     rows: dict[str, list[str]] = {}
     for name, case in saved.group("host").items():
-        cells = _time(case), _ratio(case, "eager"), f"{case['targets']['eager']:g}×"
+        cells = _time(case), _ratio(case, "eager")
         operator = name.split("-")[1].split()[0]
         rows.setdefault(operator, [f"`{operator}`"]).extend(cells)
-    head = ["Operator", "Ours", "Eager", "Target", "Ours, `inference_mode`", "Eager", "Target"]
+    head = ["Operator", "Ours", "Eager", "Ours, `inference_mode`", "Eager"]
     return _table(head, rows.values())
 
 

@@ -1,66 +1,123 @@
-"""Whole models with and without fused_ops.patch: time from call to result, and peak memory."""
+"""Whole models: the wall clock, the summed time of their kernels, and peak memory."""
 
-import copy
-import importlib.util
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import models
 import pytest
 import torch
 from conftest import Compare
-from models import MODELS, Model
-from timing import peak_bytes, wall_timer
-from torch import Tensor, nn
-
-import fused_ops
-
-
-def infer(model: Model, module: nn.Module, *inputs: Tensor) -> None:
-    with torch.no_grad():
-        model.call(module, *inputs)
+from contenders import Contender, contenders
+from models import Model
+from timing import kernel_seconds, peak_bytes, wall_timer
+from torch import Tensor
 
 
-def train(model: Model, module: nn.Module, *inputs: Tensor) -> None:
+@torch.no_grad()
+def infer(model: Model, module: Any, *inputs: Tensor) -> None:
+    if model.hidden_state:
+        model.hidden_state(module, *inputs)
+    else:
+        module(*inputs, logits_to_keep=1, use_cache=False)
+
+
+def decode(model: Model, module: Any, tokens: Tensor) -> None:
+    prompt, lengths = tokens[:1, :64], {"min_new_tokens": 12, "max_new_tokens": 12}
+    mask = torch.ones_like(prompt)
+    module.generate(prompt, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
+
+
+def train(model: Model, module: Any, *inputs: Tensor, autocast: bool = False) -> None:
     """Forward and backward. An optimiser would add the same to every contender."""
-    model.call(module, *inputs).float().square().mean().backward()
+    with torch.autocast(inputs[0].device.type, torch.bfloat16, enabled=autocast):
+        if model.hidden_state:
+            loss = model.hidden_state(module, *inputs).float().square().mean()
+        else:
+            loss = module(*inputs, labels=inputs[0], use_cache=False).loss
+    loss.backward()
     module.zero_grad()
 
 
+def add_lora(module: Any) -> None:
+    import peft
+
+    peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), module)
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[..., None]
+    prepare: Callable[[Any], object] = lambda module: None
+    float32_weights: bool = False
+
+
+STEPS = {
+    "prefill": Step(infer),
+    "inference": Step(infer),
+    "decoding": Step(decode),
+    "training": Step(train),
+    "lora": Step(train, add_lora),
+    "checkpointing": Step(train, lambda module: module.gradient_checkpointing_enable()),
+    "autocast": Step(partial(train, autocast=True), float32_weights=True),
+}
+
+# The model, the step, the target over eager, and whether torch.compile takes part.
+ROWS = [
+    ("llama", "prefill", 1.5, True),
+    ("llama", "decoding", 1.3, False),
+    ("llama", "training", 1.4, True),
+    ("llama", "lora", 1.5, True),
+    ("llama", "checkpointing", 1.0, False),
+    ("llama", "autocast", 1.0, False),
+    ("qwen3", "prefill", 2.2, True),
+    ("qwen3", "decoding", 1.5, False),
+    ("qwen3", "training", 1.8, True),
+    ("moe", "prefill", 2.1, True),
+    ("moe", "decoding", 1.6, False),
+    ("moe", "training", 2.0, True),
+    ("modernbert", "inference", 2.1, True),
+    ("modernbert", "training", 1.6, True),
+    ("flan_t5", "inference", 1.25, False),
+    ("flan_t5", "training", 1.25, False),
+    ("stable_diffusion", "inference", 0.99, False),
+    ("stable_diffusion", "training", 0.99, False),
+]
+
+
 @pytest.mark.skipif("not config.getoption('models')", reason="needs --models")
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
-@pytest.mark.parametrize("step", [infer, train])
-@pytest.mark.parametrize("build", MODELS)
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row[0]}-{row[1]}")
 def test_model(
-    compare: Compare,
-    build: Callable[[bool], Model],
-    step: Callable[..., None],
-    mode: str,
-    request: pytest.FixtureRequest,
+    compare: Compare, row: tuple[str, str, float, bool], request: pytest.FixtureRequest
 ) -> None:
-    on_gpu = torch.cuda.is_available()
-    if mode == "compiled" and not on_gpu and not request.config.getoption("compile_cpu"):
-        pytest.skip("needs a GPU, or --compile-cpu")
+    name, step_name, target, compiles = row
+    step, on_gpu, option = STEPS[step_name], torch.cuda.is_available(), request.config.getoption
+    torch.manual_seed(0)
     with torch.device("cuda" if on_gpu else "cpu"):
-        model = build(on_gpu)
-    dtype = torch.bfloat16 if on_gpu else torch.float32
-    original = model.module.to(dtype).train(step is train)
+        model = getattr(models, name)(on_gpu)
+        step.prepare(model.module)
+    dtype = torch.bfloat16 if on_gpu and not step.float32_weights else torch.float32
+    model.module.to(dtype).train(step.run not in (infer, decode))
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in model.inputs]
 
-    # All are copies, since Python reads a copy's attributes a little more slowly.
-    modules = {name: copy.deepcopy(original) for name in ("ours", "unpatched")}
-    assert fused_ops.patch(modules["ours"]).patched
-    if on_gpu and model.liger_patch and importlib.util.find_spec("liger_kernel"):
-        modules["liger"] = copy.deepcopy(original)
-        model.liger_patch(modules["liger"])
-    if mode == "compiled":
-        torch.compiler.reset()
-        for module in modules.values():
-            module.compile(dynamic=False)
+    def run(contender: Contender, *inputs: Tensor) -> None:
+        with contender.context():
+            step.run(model, contender.module, *inputs)
 
-    steps = {name: partial(step, model, module) for name, module in modules.items()}
+    found = contenders(
+        model.module,
+        liger=on_gpu and not model.hidden_state,
+        compiled=compiles and not option("eager") and (on_gpu or option("compile_cpu")),
+    )
+    steps = {name: partial(run, contender) for name, contender in found.items()}
+    timers = {name: wall_timer(each, inputs, 1, to_the_end=True) for name, each in steps.items()}
+    kernels = {name: kernel_seconds(each, inputs) for name, each in steps.items() if on_gpu}
+    waits_for_host = on_gpu and kernels["ours"] < 0.85 * timers["ours"]()
     compare(
-        {name: wall_timer(run, inputs, calls=1, to_the_end=True) for name, run in steps.items()},
-        {"unpatched": 0.97} if on_gpu else {},
-        peaks={name: peak_bytes(run, inputs) for name, run in steps.items()},
-        effort=8 if on_gpu else 1,  # Most steps wait for the host, whose speed wanders.
+        timers,
+        {"eager": target, "liger": 1.05} if on_gpu else {},
+        peaks={name: peak_bytes(each, inputs) for name, each in steps.items()},
+        kernels=kernels,
+        effort=3 if waits_for_host else 1,  # The host's speed wanders.
     )

@@ -7,6 +7,9 @@ from statistics import median
 
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from fused_ops._dispatch.observer import Observer
 
 Timer = Callable[[], float]
 Function = Callable[..., object]
@@ -81,11 +84,21 @@ def peak_bytes(function: Function, inputs: Sequence[Tensor]) -> int:
         before = torch.cuda.memory_allocated()
         function(*inputs)
         return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with Observer() as observer:
         function(*inputs)
-    held = peak = 0
-    for event in sorted(profile.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() == "[memory]":
-            held += event.nbytes()
-            peak = max(peak, held)
-    return peak
+    return observer.peak_bytes("cpu")
+
+
+def kernel_seconds(function: Function, inputs: Sequence[Tensor]) -> float:
+    """For how long one call keeps the GPU busy. Kernels that overlap count once."""
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        function(*inputs)
+        torch.cuda.synchronize()
+    events = profiler.profiler.kineto_results.events()
+    spans = sorted((e.start_ns(), e.end_ns()) for e in events if e.device_type().name == "CUDA")
+    busy = reached = 0
+    for start, end in spans:
+        busy += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return busy / 1e9

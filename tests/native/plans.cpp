@@ -141,9 +141,29 @@ void check_divider() {
   }
 }
 
+// Across the move from its own storage to the heap.
+void check_small_vector() {
+  SmallVector<int64_t, 3> small;
+  std::vector<int64_t> expected;
+  for (int64_t i = 0; i < 40; ++i) {
+    const size_t position = generator() % (expected.size() + 1);
+    if (i % 4 == 3 && position < expected.size()) {
+      small.erase(position);
+      expected.erase(expected.begin() + position);
+    } else {
+      small.insert(position, i);
+      expected.insert(expected.begin() + position, i);
+    }
+    SmallVector<int64_t, 3> copy{7, 7, 7, 7};
+    copy = SmallVector(small);
+    EXPECT(std::ranges::equal(copy, expected));
+  }
+}
+
 }  // namespace
 
 int main() {
+  check_small_vector();
   for (int i = 0; i < 3000; ++i) check_random_layout();
   for (int i = 0; i < 100000; ++i) check_random_sum();
   check_huge_row();

@@ -67,6 +67,29 @@ def test_frozen_weights_cost_nothing(device, trained, products):
 
 
 @over_cases(LINEAR_CASES)
+def test_one_trained_argument_saves_no_more_than_eager(device, case):
+    def saved_arguments(function, leaves):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            function(*leaves)
+        return {t.data_ptr() for t in saved} & {leaf.data_ptr() for leaf in leaves}
+
+    tensors = case.inputs(device, (2, 3, 4), torch.float64)
+    for trained in tensors:
+        leaves = [tensor.detach().requires_grad_(tensor is trained) for tensor in tensors]
+        assert saved_arguments(case, leaves) <= saved_arguments(partial(eager, case), leaves)
+        assert torch.autograd.gradgradcheck(case, leaves, fast_mode=True)
+
+
+@over_cases(LINEAR_CASES)
+def test_weights_large_enough_for_a_product_each(device, case, monkeypatch):
+    tensors = case.inputs(device)
+    expected = result_and_grads(case, tensors)
+    monkeypatch.setattr("fused_ops.linear._backward._FILLS_THE_GPU", 0)
+    assert_close(result_and_grads(case, tensors), expected)
+
+
+@over_cases(LINEAR_CASES)
 def test_two_hidden_tensors_are_saved(device, case):
     tensors = case.inputs(device, (5, 16), requires_grad=True)
     saved = []

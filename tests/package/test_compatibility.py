@@ -1,6 +1,8 @@
 """What users have written and saved with earlier releases keeps working."""
 
+import importlib
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -73,6 +75,37 @@ def test_every_operator_is_pinned():
     names = {name.split("::")[1] for name in registered if name.startswith("fused_ops::")}
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
     assert names - never_in_a_graph == {schema.split("(")[0] for schema in SCHEMAS}
+
+
+RELEASED_NAMES = {
+    "fused_ops": "PatchReport build_info explain patch unpatch",
+    "fused_ops.gated": "GluOptions act_mul geglu glu swiglu",
+    "fused_ops.linear": "gated_mlp linear_act_mul linear_glu",
+    "fused_ops.masked": "broadcast_mask",
+    "fused_ops.nn": "BroadcastMask GEGLU GatedMLP GeluSum SwiGLU WelschLoss",
+    "fused_ops.patching": "PatchReport patch unpatch",
+    "fused_ops.reductions": "gelu_sum",
+    "fused_ops.reference": "ACTIVATIONS GELUS halves",
+    "fused_ops.welsch": "welsch_loss",
+    # Pickles name these.
+    "fused_ops._explain": "Explanation Path explain",
+    "fused_ops._library": "build_info",
+    "fused_ops.patching._install": "restore",
+}
+
+
+@pytest.mark.parametrize("module", RELEASED_NAMES)
+def test_released_names_import(module):
+    assert set(RELEASED_NAMES[module].split()) <= set(vars(importlib.import_module(module)))
+
+
+def test_report_pickled_by_the_first_release():
+    report = pickle.loads(
+        b"ccopy_reg\n_reconstructor\n(cfused_ops.patching\nPatchReport\nc__builtin__\nobject\nNtR"
+        b"(dVoperators\n(dVmlp\nVglu\nssVskipped\n(dsb."
+    )
+    assert report == fused_ops.PatchReport({"mlp": "glu"}, {})
+    assert report.fusions == [fused_ops.Fusion("gate", "mlp", "glu")]
 
 
 LOADERS = {

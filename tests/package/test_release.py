@@ -36,6 +36,14 @@ def test_release_flags_list_every_architecture(setup, version, targets):
     assert ("-Xptxas=--warning-as-error" in flags) == (version >= (13, 0))
 
 
+def test_without_a_gpu_only_the_native_build_leaves_cuda_out(setup, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    assert [*map(setup["wants_cuda"], ["native", "local", "release"])] == [False, True, True]
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    assert setup["wants_cuda"]("native")
+
+
 def test_unusable_toolkit_names_the_fix(setup, tmp_path, monkeypatch):
     monkeypatch.delenv("FUSED_OPS_CUDA", raising=False)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))

@@ -120,6 +120,7 @@ class Tracer:
         self._tested_names: set[str] = set()
         self._tested_steps: set[Step] = set()
         self._tests_anything = False
+        self._passes_none = False
         self._is_child = False  # Then its caller may test whatever it returns.
         self._properties: set[Step] = set()
         self._inert: set[Step] = set()
@@ -136,12 +137,14 @@ class Tracer:
 
         def shown(value: Any) -> Any:
             if value in nullable and self.record(Kind.FUNCTION, operator.is_, value, None):
+                self._passes_none = True
                 return None
             if isinstance(value, Lookup):
                 return StandIn(self, value)
             return Symbol(self, value) if isinstance(value, Step) else value
 
         def run() -> Any:
+            self._passes_none = False
             positional, named = map_leaves(shown, (tuple(args), dict(kwargs)))
             return self._call_python(function, StandIn(self, module), *positional, **named)
 
@@ -179,21 +182,26 @@ class Tracer:
         self._position, self._decisions = 0, list(decisions)
         guards = dict(self._guards), set(self._inert)
         try:
-            last = Step("", Kind.RETURN, args=(self._freeze(run()),))
-        except _UndecidedError as undecided:
-            self._branches += 1
-            if self._branches > _MOST_BRANCHES:
-                raise UnsupportedError("it has too many branches") from None
-            sides = [self._explore(run, steps, [*decisions, side]) for side in (True, False)]
-            last = Step("", Kind.BRANCH, args=undecided.args, blocks=sides)
+            try:
+                last = Step("", Kind.RETURN, args=(self._freeze(run()),))
+            except _UndecidedError as undecided:
+                self._branches += 1
+                if self._branches > _MOST_BRANCHES:
+                    raise UnsupportedError("it has too many branches") from None
+                sides = [self._explore(run, steps, [*decisions, side]) for side in (True, False)]
+                last = Step("", Kind.BRANCH, args=undecided.args, blocks=sides)
         except Exception as error:
             reason = f"tracing it raised {type(error).__name__}: {error}"
             refusal = error if isinstance(error, UnsupportedError) else UnsupportedError(reason)
             # A rare side, such as an error message, can start again if nothing has happened yet.
-            if not decisions or not all(step.only_looks for step in earlier):
+            if not decisions:
                 raise refusal from None
+            if not all(step.only_looks for step in earlier):
+                raise
             self._guards, self._inert = guards
-            self.refusal = self.refusal or refusal
+            # Most methods fail if their input is None, which tells a user nothing.
+            if not (self._passes_none and isinstance(error, AttributeError | TypeError)):
+                self.refusal = self.refusal or refusal
             # Their guards show that they are stored, so that reading them again runs no code.
             self._tested_steps.update(step for step in earlier if step.kind == Kind.READ)
             return [Step("", Kind.ORIGINAL)]
