@@ -201,7 +201,7 @@ def test_memory_budget_repeats_no_more_products_than_unpatched(pair, budget):
     with torch._functorch.config.patch(activation_memory_budget=budget):
         (flops, actual), (eager_flops, expected) = (compiled_flops(stack, x) for stack in stacks)
     assert_near(actual, expected)
-    assert flops <= eager_flops
+    assert counted(step, stacks[1], x)[0] <= flops <= eager_flops
 
 
 def test_autocast_casts_each_weight_once(pair):
@@ -310,8 +310,8 @@ def test_quantisation_after_decompositions(pair):
         return len(weights), module(x)
 
     ours, plain, x = pair
-    count, actual = quantised(decomposed(ours.eval(), x))
-    eager_count, expected = quantised(torch.export.export(plain.eval(), (x,)).module())
+    count, actual = quantised(decomposed(ours.eval(), x, strict=True))
+    eager_count, expected = quantised(torch.export.export(plain.eval(), (x,), strict=True).module())
     assert count == eager_count > 0
     assert_close(actual, expected, rtol=0.05, atol=0.02)
 

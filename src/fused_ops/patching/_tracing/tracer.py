@@ -415,7 +415,11 @@ class Tracer:
             partial = StandIn(self, lookup)
             len(keywords := partial.keywords)  # Guards against new ones.
             named = {key: keywords[key] for key in callee.keywords}
-            return partial.func(*partial.args, *args, **{**named, **kwargs})
+            if callee.args:
+                args = (*partial.args, *args)
+            else:  # Without a guard on their type, which Dynamo gets wrong in torch 2.11.
+                self._guard_state("args", f"not {lookup.source}.args")
+            return partial.func(*args, **{**named, **kwargs})
         if inspect.isroutine(callee) and is_from_torch(callee):
             return self.record(Kind.FUNCTION, callee, *args, **kwargs)
         if isinstance(callee, types.FunctionType):
