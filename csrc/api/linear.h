@@ -24,6 +24,11 @@ struct GateGradients {
   GateAndValue strip_sums;
 };
 
+// These two are for what suits_few_rows() allows.
+void few_rows_projection(Gpu gpu, const GatedProjection& projection);
+void few_rows_linear(Gpu gpu, const Matrix& x, const Matrix& weight, const Matrix& bias,
+                     const Matrix& result);
+
 // On Hopper alone, for what core/linear_plan.h allows.
 void fused_projection(Gpu gpu, Tile tile, const GatedProjection& projection);
 

@@ -16,7 +16,8 @@ constexpr int kMaxDevices = 128;  // PyTorch's device index is a signed byte.
 
 struct DeviceInfo {
   int multiprocessors;
-  bool overlaps_launches;  // Whether our code for this device has programmatic dependent launch.
+  bool runs_ampere_code;   // Whether our code for this device is for sm_80 or later.
+  bool overlaps_launches;  // Whether that code has programmatic dependent launch.
   bool runs_hopper_code;   // Whether that code is sm_90a, which kernels/hopper needs.
 };
 

@@ -68,6 +68,15 @@ bool suits_tma(const Matrix& m) {
          m.packs_into(kElementsInPack);
 }
 
+bool suits_few_rows(const Matrix& x, std::initializer_list<Matrix> weights) {
+  const auto suits = [](const Matrix& m) {
+    return m && m.rows > 0 && m.columns > 0 && std::max(m.rows, m.columns) <= kLargestSize / 2 &&
+           m.packs_into(kElementsInPack);
+  };
+  return x.rows <= kFewRows && x.buffer.element_size == 2 && suits(x) &&
+         std::ranges::all_of(weights, suits);
+}
+
 LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const GateAndValue& biases,
                            bool interleaved, int multiprocessors) {
   const int64_t rows = x.rows, depth = x.columns, width = weights.gate.rows;

@@ -1,6 +1,6 @@
-// The rule that sends a linear operator to the Hopper kernel, or to cuBLAS and an elementwise
-// kernel. docs/linear_kernel.md explains it. It is plain C++, so that it can be tested without a
-// GPU.
+// The rule that sends a linear operator to one of our matrix kernels, or to cuBLAS and an
+// elementwise kernel. docs/linear_kernel.md explains it. It is plain C++, so that it can be tested
+// without a GPU.
 #pragma once
 
 #include "core/matrix.h"
@@ -18,7 +18,7 @@ constexpr Tile kSmallTile{64, 64, 1}, kUsualTile{256, 64, 2}, kDeepTile{256, 128
 constexpr Tile kBackwardTile{256, 128, 2};
 
 struct LinearPlan {
-  const char* obstacle;  // Empty, or why the Hopper kernel is not used, for users to read.
+  const char* obstacle;  // Empty, or why no matrix kernel of ours is used, for users to read.
   Tile tile{};
 
   bool is_fused() const { return *obstacle == '\0'; }
@@ -26,6 +26,12 @@ struct LinearPlan {
 
 // Whether the Hopper kernel can read or write a matrix of 16-bit elements.
 bool suits_tma(const Matrix& matrix);
+
+constexpr int kFewRows = 16;
+constexpr Tile kFewRowsTile{kFewRows, 8, 1};
+
+// Whether the kernel for few rows can multiply these, which comes before any plan.
+bool suits_few_rows(const Matrix& x, std::initializer_list<Matrix> weights);
 
 // `multiprocessors` is 0 on a device that does not run our Hopper code.
 LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const GateAndValue& biases,

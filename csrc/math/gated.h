@@ -82,4 +82,13 @@ void visit_gate(const GateOptions& options, Visitor&& visit) {
   });
 }
 
+// Calls visit<T, Activation>() for a 16-bit dtype and a position in Activations.
+template <class Visitor>
+void visit_half_and_activation(DType dtype, int activation, Visitor&& visit) {
+  visit_dtype(Types<Half, BFloat16>{}, dtype, [&]<class T>() {
+    visit_type(Activations{}, activation,
+               [&]<class Activation>() { visit.template operator()<T, Activation>(); });
+  });
+}
+
 }  // namespace fused_ops::math

@@ -22,28 +22,50 @@ int check_input(const Checks& checks, const Tensor& x, Text activation) {
   return index;
 }
 
+template <class Projections>
+LinearPlan plan_for(Device device, const Matrix& x, const Projections& projections,
+                    bool interleaved) {
+  const GateAndValue weights = projections.weights();
+  if (has_few_rows(device, x, {weights.gate, weights.value})) return {"", kFewRowsTile};
+  return plan_projection(x, weights, projections.biases(), interleaved,
+                         hopper_multiprocessors(device));
+}
+
 // With `keeps`, `projections` is left holding gate and value, as matrices.
 template <class Projections>
 Tensor gated_product(const Tensor& x, Projections& projections, int activation, bool keeps) {
   const Tensor rows = as_rows(x);
   const LinearPlan plan =
-      plan_projection(matrix_of(rows), projections.weights(), projections.biases(),
-                      projections.is_interleaved(), hopper_multiprocessors(x.device()));
+      plan_for(x.device(), matrix_of(rows), projections, projections.is_interleaved());
   Tensor result = empty_rows(x, projections.width());
   const GateAndValue kept = keeps || !plan.is_fused() ? projections.allocate(rows) : GateAndValue{};
   if (result.numel() == 0) return result;
 
-  const Matrix product = matrix_of(result);
+  const GatedProjection projection{activation,           matrix_of(rows),   projections.weights(),
+                                   projections.biases(), matrix_of(result), kept};
   if (!plan.is_fused()) projections.compute(rows);
   on_device(x.device(), [&](auto backend) {
     if constexpr (std::is_same_v<decltype(backend), Gpu>) {
-      if (plan.is_fused()) {
-        return fused_projection(backend, plan.tile,
-                                {activation, matrix_of(rows), projections.weights(),
-                                 projections.biases(), product, kept});
-      }
+      if (plan.tile == kFewRowsTile) return few_rows_projection(backend, projection);
+      if (plan.is_fused()) return fused_projection(backend, plan.tile, projection);
     }
-    gated_forward(backend, loop_over({kept.gate, kept.value, product}), {activation});
+    gated_forward(backend, loop_over({kept.gate, kept.value, projection.product}), {activation});
+  });
+  return result;
+}
+
+// `product` is contiguous, and the layer has been checked.
+Tensor project(const Tensor& product, const Tensor& weight, const OptionalTensor& bias) {
+  Tensor result = empty_rows(product, weight.sizes()[0]);
+  if (!has_few_rows(product.device(), matrix_of(product), {matrix_of(weight)})) {
+    aten_linear(as_rows(product), weight, bias, as_rows(result));
+    return result;
+  }
+  on_device(product.device(), [&](auto backend) {
+    if constexpr (std::is_same_v<decltype(backend), Gpu>) {
+      few_rows_linear(backend, matrix_of(product), matrix_of(weight), matrix_of(bias),
+                      matrix_of(result));
+    }
   });
   return result;
 }
@@ -66,13 +88,10 @@ std::tuple<Tensor, OptionalTensor, OptionalTensor> run_separate(const Tensor& x,
   const Checks checks(out ? "gated_mlp" : "linear_act_mul");
   const int index = check_input(checks, x, activation);
   SeparateProjections both(checks, x, gate, value);
-  const int64_t outputs = out ? out->check(checks, x, both.width()) : 0;
+  if (out) out->check(checks, x, both.width());
   Tensor result = gated_product(x, both, index, keeps);
   if (!keeps) both.gate.reset(), both.value.reset();
-  if (out) {
-    const Tensor product = std::exchange(result, empty_rows(x, outputs));
-    aten_linear(as_rows(product), out->weight, out->bias, as_rows(result));
-  }
+  if (out) result = project(result, out->weight, out->bias);
   return {std::move(result), std::move(both.gate), std::move(both.value)};
 }
 
@@ -120,7 +139,19 @@ ThreeTensors gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weigh
   return {std::move(result), std::move(*gate), std::move(*value)};
 }
 
-// Why the forward would not use the Hopper kernel. Empty if it would.
+// gated_mlp's last step alone, with the same bits.
+Tensor gated_mlp_last_layer(Tensor product, Tensor out_weight, OptionalTensor out_bias) {
+  const Checks checks("_gated_mlp_last_layer");
+  checks.floating("product", product);
+  checks.has_dimensions("product", product);
+  Layer{"out_", out_weight, out_bias}.check(checks, product, product.sizes().back());
+  const bool is_contiguous =
+      std::ranges::equal(product.view().strides, dense_strides(product.sizes(), {}));
+  if (!is_contiguous) product = product.contiguous_copy(product.sizes());
+  return project(product, out_weight, out_bias);
+}
+
+// Why the forward would not be fused. Empty if it would.
 std::string projection_obstacle(Tensor x, Tensor gate_weight, Tensor value_weight,
                                 OptionalTensor gate_bias, OptionalTensor value_bias,
                                 bool interleaved) {
@@ -128,9 +159,7 @@ std::string projection_obstacle(Tensor x, Tensor gate_weight, Tensor value_weigh
   checks.has_dimensions("x", x);
   const SeparateProjections both(checks, x, {"gate_", gate_weight, gate_bias},
                                  {"value_", value_weight, value_bias});
-  return plan_projection(matrix_of(as_rows(x)), both.weights(), both.biases(), interleaved,
-                         hopper_multiprocessors(x.device()))
-      .obstacle;
+  return plan_for(x.device(), matrix_of(as_rows(x)), both, interleaved).obstacle;
 }
 
 void check_matrix(const Checks& checks, const char* name, const Tensor& tensor, const Shape& sizes,
@@ -254,6 +283,8 @@ constexpr Binding kBindings[] = {
      "str activation, Tensor? gate_bias, Tensor? value_bias, Tensor? out_bias) -> (Tensor, Tensor, "
      "Tensor)",
      boxed<gated_mlp_training>},
+    {"_gated_mlp_last_layer(Tensor product, Tensor out_weight, Tensor? out_bias) -> Tensor",
+     boxed<gated_mlp_last_layer>},
     {"_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, str "
      "activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
      boxed<gated_linear_backward>},

@@ -147,7 +147,7 @@ def test_checkpoint_without_a_mode_stops_before_the_last_product(pair):
     ours, _, x = pair
     names = products(ours)
     assert "fused_ops::_linear_act_mul_training" in names
-    assert not {"fused_ops::_gated_mlp_training", "GatedMlpLastLayer"} & names
+    assert not {"fused_ops::_gated_mlp_training", "fused_ops::_gated_mlp_last_layer"} & names
 
 
 def test_result_under_hooks_is_the_same_and_can_be_written(pair):

@@ -53,7 +53,7 @@ void check_shapes() {
   EXPECT(says(backward(16384, 8192, 16384), "as fast"));
 }
 
-// tests/linear_helpers.py counts on these to reach each kernel.
+// tests/support/linear_helpers.py counts on these to reach each kernel.
 void check_tested_shapes() {
   EXPECT(runs(forward(59, 80, 18008), kSmallTile) && !backward(59, 80, 18008).is_fused());
   EXPECT(runs(forward(4091, 328, 2040), kUsualTile) && backward(4091, 328, 2040).is_fused());
@@ -82,6 +82,17 @@ void check_obstacles() {
   }
 }
 
+void check_few_rows() {
+  const Matrix x = dense(16, 640), weight = dense(2561, 640);
+  EXPECT(suits_few_rows(x, {weight, weight.slice_rows(1, 1280, 2)}));
+  EXPECT(!suits_few_rows(dense(17, 640), {weight}));
+  EXPECT(!suits_few_rows(dense(16, 640, 4), {dense(2560, 640, 4)}));
+  for (const Matrix& other : {dense(8, 644), dense(8, 648).slice_columns(4, 640), dense(8, 0),
+                              dense(640, 8).transposed(), dense(0, 640)}) {
+    EXPECT(!suits_few_rows(other, {weight}) && !suits_few_rows(x, {weight, other}));
+  }
+}
+
 void check_every_tile_comes_once(std::mt19937& generator) {
   const TileOrder order(generator() % 2 ? kSmallTile : kDeepTile, 1 + generator() % 5000,
                         1 + generator() % 3000, generator() % (64 << 20));
@@ -99,6 +110,7 @@ int main() {
   check_shapes();
   check_tested_shapes();
   check_obstacles();
+  check_few_rows();
   std::mt19937 generator;
   for (int i = 0; i < 2000; ++i) check_every_tile_comes_once(generator);
   std::puts("ok");

@@ -45,9 +45,10 @@ LAYOUTS = {
 
 @over_cases(LINEAR_CASES)
 @over_dtypes([torch.bfloat16, torch.float32])
-def test_every_layout(device, case, dtype):
+@pytest.mark.parametrize("rows", [3, 25])
+def test_every_layout(device, case, dtype, rows):
     case = replace(case, width=40, outputs=24)
-    tensors = case.inputs(device, (3, 25, 72), dtype)
+    tensors = case.inputs(device, (3, rows, 72), dtype)
     grad = torch.randn_like(case(*tensors))
     for name, lay_out in LAYOUTS.items():
         for changed in range(len(tensors) + 1):
@@ -99,9 +100,34 @@ def test_each_hopper_kernel(gpu, case, dtype, tile):
     require_hopper()
     case, tensors = sized(case, FUSED_SHAPES[tile], gpu, dtype)
     assert paths(case, tensors).forward.fused
-    assert paths(case, tensors).backward.fused == (case.name == "gated_mlp" and tile != "small")
+    assert paths(case, tensors).backward.fused == (
+        case.name == "gated_mlp" and tile in ("usual", "deep")
+    )
     assert_within_bound(squared_errors(case, tensors), dtype)
     assert_same(case(*tensors), result_and_grads(case, tensors)[0])
+
+
+@over_cases(LINEAR_CASES)
+@over_dtypes(HALVES)
+def test_few_rows(gpu, case, dtype):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere or later")
+    generator, errors = random.Random(0), 0
+    for rows in range(1, 17):
+        features, width = (
+            8 * generator.randint(1, 600),
+            generator.choice([1, 8]) * generator.randint(1, 300),
+        )
+        call, (x, *parameters) = sized(case, (rows, features, width), gpu, dtype)
+        assert paths(call, [x, *parameters]).forward.fused
+        errors += squared_errors(call, [x, *parameters])
+        result = call(x, *parameters)
+        with torch.autograd.graph.save_on_cpu():
+            assert_same(result_and_grads(call, [x, *parameters])[0], result)
+        if width % 8 == 0:  # Else cuBLAS does the last layer.
+            x[:-1] = torch.nan
+            assert_same([call(x, *parameters)[-1], call(x[-1], *parameters)], [result[-1]] * 2)
+    assert_within_bound(errors, dtype)
 
 
 @over_cases([GLU, MLP])

@@ -48,6 +48,7 @@ SCHEMAS = [
     "_gated_mlp_training(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
     "str activation, Tensor? gate_bias, Tensor? value_bias, Tensor? out_bias) "
     "-> (Tensor, Tensor, Tensor)",
+    "_gated_mlp_last_layer(Tensor product, Tensor out_weight, Tensor? out_bias) -> Tensor",
     "_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, "
     "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
 ]

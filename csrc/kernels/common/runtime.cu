@@ -54,8 +54,8 @@ const DeviceInfo& device_info(int device) {
     cudaFuncAttributes code;
     check(cudaFuncGetAttributes(&code, probe));
     // Older PTX runs on a new device too, but without the wait instruction.
-    infos[device] = {attribute(cudaDevAttrMultiProcessorCount, device), code.ptxVersion >= 90,
-                     code.maxThreadsPerBlock == kHopperMark};
+    infos[device] = {attribute(cudaDevAttrMultiProcessorCount, device), code.ptxVersion >= 80,
+                     code.ptxVersion >= 90, code.maxThreadsPerBlock == kHopperMark};
   });
   return infos[device];
 }

@@ -23,15 +23,16 @@ void run_backward(Gpu gpu, const Matrix& grad, const Matrix& out_weight, const G
 void fused_gate_gradients(Gpu gpu, const Matrix& grad, const Matrix& out_weight,
                           const GateGradients& g) {
   using namespace hopper;
-  visit_half_and_activation(grad.buffer.dtype, g.activation, [&]<class T, class Activation>() {
-    if (grad.columns <= kShortSum) {
-      run_backward<Backward<T, Activation, BackwardTiling, /*kBuffers=*/4>>(gpu, grad, out_weight,
-                                                                            g);
-    } else {
-      run_backward<Backward<T, Activation, BackwardTiling, /*kBuffers=*/2>>(gpu, grad, out_weight,
-                                                                            g);
-    }
-  });
+  math::visit_half_and_activation(
+      grad.buffer.dtype, g.activation, [&]<class T, class Activation>() {
+        if (grad.columns <= kShortSum) {
+          run_backward<Backward<T, Activation, BackwardTiling, /*kBuffers=*/4>>(gpu, grad,
+                                                                                out_weight, g);
+        } else {
+          run_backward<Backward<T, Activation, BackwardTiling, /*kBuffers=*/2>>(gpu, grad,
+                                                                                out_weight, g);
+        }
+      });
 }
 
 }  // namespace fused_ops

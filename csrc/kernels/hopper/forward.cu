@@ -23,7 +23,7 @@ void run_forward(Gpu gpu, const GatedProjection& p) {
 
 void fused_projection(Gpu gpu, Tile tile, const GatedProjection& p) {
   using namespace hopper;
-  visit_half_and_activation(p.x.buffer.dtype, p.activation, [&]<class T, class Activation>() {
+  math::visit_half_and_activation(p.x.buffer.dtype, p.activation, [&]<class T, class Activation>() {
     if (tile == kSmallTile) {
       run_forward<Forward<T, Activation, SmallTiling>, kSmallTile>(gpu, p);
     } else if (tile == kUsualTile) {

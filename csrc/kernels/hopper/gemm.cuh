@@ -213,13 +213,4 @@ void run_gemm(Gpu gpu, const Problem& problem, const Schedule& schedule) {
   cuda::launch(gpu, kKernel, grid, problem, schedule);
 }
 
-// Calls visit<T, Activation>() for a 16-bit dtype and a position in math::Activations.
-template <class Visitor>
-void visit_half_and_activation(DType dtype, int activation, Visitor&& visit) {
-  visit_dtype(Types<Half, BFloat16>{}, dtype, [&]<class T>() {
-    visit_type(math::Activations{}, activation,
-               [&]<class Activation>() { visit.template operator()<T, Activation>(); });
-  });
-}
-
 }  // namespace fused_ops::hopper

@@ -1,12 +1,23 @@
 #include "ops/common/matrices.h"
 
 #include "api/runtime.h"
+#include "core/linear_plan.h"
 #include "shim/device.h"
 
 namespace fused_ops {
 namespace {
 
 ShapeRef leading(ShapeRef values) { return values.first(values.size() - 1); }
+
+cuda::DeviceInfo info_of([[maybe_unused]] Device device) {
+#ifdef FUSED_OPS_WITH_CUDA
+  if (!device.is_cpu()) {
+    const GpuScope scope(device.index);
+    return cuda::device_info(device.index);
+  }
+#endif
+  return {};
+}
 
 }  // namespace
 
@@ -52,15 +63,13 @@ GateAndValue split_columns(const Matrix& packed, GatePart part) {
   return {halves.gate.transposed(), halves.value.transposed()};
 }
 
-int hopper_multiprocessors([[maybe_unused]] Device device) {
-#ifdef FUSED_OPS_WITH_CUDA
-  if (!device.is_cpu()) {
-    const GpuScope scope(device.index);
-    const cuda::DeviceInfo& info = cuda::device_info(device.index);
-    if (info.runs_hopper_code) return info.multiprocessors;
-  }
-#endif
-  return 0;
+int hopper_multiprocessors(Device device) {
+  const cuda::DeviceInfo info = info_of(device);
+  return info.runs_hopper_code ? info.multiprocessors : 0;
+}
+
+bool has_few_rows(Device device, const Matrix& x, std::initializer_list<Matrix> weights) {
+  return suits_few_rows(x, weights) && info_of(device).runs_ampere_code;
 }
 
 }  // namespace fused_ops

@@ -23,4 +23,7 @@ GateAndValue split_columns(const Matrix& packed, GatePart part);
 // What core/linear_plan.h needs to know about a device.
 int hopper_multiprocessors(Device device);
 
+// Whether the kernel for few rows multiplies these, on this device.
+bool has_few_rows(Device device, const Matrix& x, std::initializer_list<Matrix> weights);
+
 }  // namespace fused_ops

@@ -41,7 +41,7 @@ class Operator(ABC):
     unfused: Callable[..., Any] | None = None
     """And one that leaves them to PyTorch, so that a checkpoint's policy can keep their results."""
     before_last_layer: Callable[..., Any] | None = None
-    """If it ends in `F.linear`: one that gives that call's arguments, then the intermediates."""
+    """If it ends in a linear layer: one that gives that as a `partial`, then the intermediates."""
 
     def __init__(self, name: str) -> None:
         self.name, self.checks = name, Checks(name)

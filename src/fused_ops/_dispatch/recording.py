@@ -71,24 +71,22 @@ def _in_two_nodes(operator: Operator) -> Call:
     forward, backward = _passes(operator, operator.before_last_layer)
 
     def start(ctx: Any, *args: Any) -> Any:
-        layer, *intermediates = forward(ctx, *args)
-        hidden, weight, _ = layer
-        shape = *hidden.shape[:-1], weight.shape[0]
-        return hidden.new_empty_strided(shape, [0] * len(shape)), *intermediates, layer
+        last_layer, *intermediates = forward(ctx, *args)
+        product, weight, _ = last_layer.args
+        shape = *product.shape[:-1], weight.shape[0]
+        return product.new_empty_strided(shape, [0] * len(shape)), *intermediates, last_layer
 
-    def finish(ctx: Any, stand_in: Tensor, layer: tuple[Tensor, Tensor, Tensor | None]) -> Tensor:
-        hidden, weight, bias = layer
-        rows = hidden.flatten(0, -2) if hidden.dim() > 1 else hidden[None]
-        result = rows.mm(weight.t()) if bias is None else torch.addmm(bias, rows, weight.t())
-        return private.reshaped_without_view(result, stand_in.shape)
+    def finish(ctx: Any, stand_in: Tensor, last_layer: Call) -> Any:
+        with below_autograd():
+            return last_layer()
 
     first = _apply(operator.name, start, lambda ctx, *grads: backward(ctx, *grads[:-1]))
     second = _apply(f"{operator.name}_last_layer", finish, lambda ctx, grad: (grad, None))
 
     def record(*args: Any) -> Any:
         operator.check(*args)
-        stand_in, *_, layer = first(*args)
-        return second(stand_in, layer)
+        stand_in, *_, last_layer = first(*args)
+        return second(stand_in, last_layer)
 
     return record
 

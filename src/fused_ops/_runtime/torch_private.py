@@ -207,12 +207,6 @@ def tag_as_pt2_compliant(op: Overload) -> None:
     op._tags = [*op._tags, torch.Tag.pt2_compliant_tag]
 
 
-def reshaped_without_view(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """For a new tensor. Autograd forbids writing to a view that a Function has returned."""
-    result: torch.Tensor = torch.ops.aten._unsafe_view.default(tensor, shape)
-    return result
-
-
 def count_owners(tensor: torch.Tensor) -> tuple[int, int]:
     """In C++: of the tensor, and of its memory."""
     storage = tensor.untyped_storage()._cdata

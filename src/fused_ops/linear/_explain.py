@@ -22,7 +22,7 @@ _NAMES = ("linear_glu", "linear_act_mul", "gated_mlp")
 @dataclass(frozen=True)
 class Path:
     obstacle: str
-    """Why the Hopper kernel does not run. Empty if it does."""
+    """Why projection and gate do not run as one kernel. Empty if they do."""
 
     @property
     def fused(self) -> bool:
@@ -42,7 +42,7 @@ class Explanation:
 
 
 def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Says whether `function(*args, **kwargs)` would run the Hopper kernel, and if not, why.
+    """Says whether `function(*args, **kwargs)` would run a fused kernel, and if not, why.
 
     `function` is `linear_glu`, `linear_act_mul` or `gated_mlp`. Autocast is taken into account.
     """

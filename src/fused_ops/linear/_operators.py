@@ -6,6 +6,7 @@ gradient, and no bias is.
 
 import math
 from abc import abstractmethod
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from fused_ops._dispatch.formulas import ACTIVATIONS, GATE_PARTS, gated_product, halves
 from fused_ops._dispatch.layout import holds
 from fused_ops._dispatch.operator import Gradients, Named, Operator, differentiate
+from fused_ops._dispatch.registration import register_private
 from fused_ops._dispatch.sharding import Labels, Rule
 from fused_ops.gated import act_mul, glu
 from fused_ops.linear._backward import (
@@ -324,6 +326,13 @@ class LinearActMul(_TwoLayers):
         return _rule(x, _BOTH_LAYERS, "hidden")
 
 
+_last_layer = register_private(
+    "_gated_mlp_last_layer",
+    lambda product, weight, bias: _empty_rows(product, weight.shape[0]),
+    flops=lambda product, weight, bias: product_flops(product, weight),
+)
+
+
 def _reaches_gate(needs: Named) -> bool:
     return bool(
         needs.x or needs.gate_weight or needs.value_weight or needs.gate_bias or needs.value_bias
@@ -387,7 +396,7 @@ class GatedMlp(_TwoLayers):
         product, gate, value = torch.ops.fused_ops._linear_act_mul_training.default(
             x, gate_weight, value_weight, gate_bias, value_bias, activation
         )
-        return (product, out_weight, out_bias), gate, value
+        return partial(_last_layer, product, out_weight, out_bias), gate, value
 
     def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
         if _reaches_gate(needs):
