@@ -5,6 +5,7 @@ peak memory are in each benchmark's `extra_info`.
 """
 
 import importlib.metadata
+import os
 from collections.abc import Callable
 from statistics import mean, median, quantiles
 from typing import Any
@@ -14,6 +15,8 @@ import torch
 from timing import Timer
 
 import fused_ops
+
+os.environ["TEARDOWN_CUPTI"] = "1"  # Else the profiler slows all launches after its first use.
 
 # Ratios are the peer's time over ours. A tie is anything within 3%.
 Targets = dict[str, float]

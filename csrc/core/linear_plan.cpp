@@ -14,6 +14,10 @@ constexpr double kGateDepth = 256;
 constexpr int64_t kSmallTileDepth = 768, kUsualTileDepth = 2048, kBackwardDepth = 4096;
 constexpr int kFewestBackwardWaves = 2;  // Its long epilogue needs other tiles to hide behind.
 
+// With few rows, short sums leave warps idle, which matters beyond one wave of blocks. A narrow
+// layer with long sums leaves multiprocessors idle.
+constexpr int64_t kFewRowsDepth = 512, kFewRowsWave = 3072, kFewRowsAspect = 64;
+
 constexpr const char* kSlower = "cuBLAS is as fast at this shape";
 
 using Factors = std::initializer_list<Matrix>;  // The left matrix, then the weights.
@@ -73,8 +77,12 @@ bool suits_few_rows(const Matrix& x, std::initializer_list<Matrix> weights) {
     return m && m.rows > 0 && m.columns > 0 && std::max(m.rows, m.columns) <= kLargestSize / 2 &&
            m.packs_into(kElementsInPack);
   };
-  return x.rows <= kFewRows && x.buffer.element_size == 2 && suits(x) &&
-         std::ranges::all_of(weights, suits);
+  const int64_t depth = x.columns, width = weights.begin()->rows;
+  // Each block reads all of x, which pays while that is no more than its weights.
+  const bool is_faster = x.rows <= kFewRowsTile.columns * std::ssize(weights) &&
+                         (depth >= kFewRowsDepth || width <= kFewRowsWave) &&
+                         depth <= kFewRowsAspect * width;
+  return is_faster && x.buffer.element_size == 2 && suits(x) && std::ranges::all_of(weights, suits);
 }
 
 LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const GateAndValue& biases,

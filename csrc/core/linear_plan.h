@@ -30,7 +30,7 @@ bool suits_tma(const Matrix& matrix);
 constexpr int kFewRows = 16;
 constexpr Tile kFewRowsTile{kFewRows, 8, 1};
 
-// Whether the kernel for few rows can multiply these, which comes before any plan.
+// Whether the kernel for few rows should multiply these, which comes before any plan.
 bool suits_few_rows(const Matrix& x, std::initializer_list<Matrix> weights);
 
 // `multiprocessors` is 0 on a device that does not run our Hopper code.

@@ -1,5 +1,5 @@
 // The linear operators for a few rows, as in decoding. The weights are read once, straight into the
-// tensor cores' registers. What this saves most is host time: a launch costs a third of cuBLAS's.
+// tensor cores' registers. What this saves most is the host's time in cuBLAS.
 #include "api/linear.h"
 #include "core/map_plan.h"
 #include "kernels/common/launch.cuh"

@@ -193,7 +193,7 @@ class _ActMul(Operator):
     ) -> Tensor:
         return gated_product(gate, value, activation, limit, offset)
 
-    def saves(
+    def saves_less(
         self,
         needs: Named,
         gate: Tensor,
@@ -201,12 +201,12 @@ class _ActMul(Operator):
         activation: str,
         limit: float | None,
         offset: float,
-    ) -> tuple[str, ...]:
+    ) -> tuple[str, ...] | None:
         """Unclamped, the value's gradient takes only a shape and a dtype from the value."""
         if needs.gate or limit is not None or gate.dtype != value.dtype:
-            return "gate", "value"
+            return None
         is_alike = same_shape(gate.shape, value.shape) and gate.device == value.device
-        return ("gate",) if is_alike else ("gate", "value")
+        return ("gate",) if is_alike else None
 
     def backward(
         self, needs: Named, grad: Tensor, gate: Tensor, value: Tensor | None, *options: Any

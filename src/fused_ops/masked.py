@@ -71,7 +71,7 @@ class _BroadcastMask(Operator):
     def reference(self, x: Tensor, mask: Tensor, src: int) -> Tensor:
         return x.clone() if holds(x.shape[0] == 0) else torch.where(mask, x[src], x)
 
-    def saves(self, needs: Named, x: Tensor, mask: Tensor, src: int) -> tuple[str, ...]:
+    def saves(self, needs: Named) -> tuple[str, ...]:
         return ("mask",)
 
     def backward(self, needs: Named, grad: Tensor, x: None, mask: Tensor, src: int) -> Gradients:

@@ -83,10 +83,15 @@ void check_obstacles() {
 }
 
 void check_few_rows() {
-  const Matrix x = dense(16, 640), weight = dense(2561, 640);
-  EXPECT(suits_few_rows(x, {weight, weight.slice_rows(1, 1280, 2)}));
-  EXPECT(!suits_few_rows(dense(17, 640), {weight}));
-  EXPECT(!suits_few_rows(dense(16, 640, 4), {dense(2560, 640, 4)}));
+  const Matrix x = dense(8, 640), weight = dense(2561, 640), even = weight.slice_rows(0, 1280, 2);
+  EXPECT(suits_few_rows(x, {weight}) && !suits_few_rows(dense(9, 640), {weight}));
+  EXPECT(suits_few_rows(dense(16, 640), {even, even}));
+  EXPECT(!suits_few_rows(dense(17, 640), {even, even}));
+  EXPECT(!suits_few_rows(dense(8, 640, 4), {dense(2560, 640, 4)}));
+  EXPECT(!suits_few_rows(dense(1, 64), {dense(14336, 64)}));
+  EXPECT(!suits_few_rows(dense(1, 14336), {dense(64, 14336)}));
+  EXPECT(suits_few_rows(dense(7, 1096), {dense(2824, 1096)}));  // The tests count on these two.
+  EXPECT(suits_few_rows(dense(7, 2824), {dense(1096, 2824)}));
   for (const Matrix& other : {dense(8, 644), dense(8, 648).slice_columns(4, 640), dense(8, 0),
                               dense(640, 8).transposed(), dense(0, 640)}) {
     EXPECT(!suits_few_rows(other, {weight}) && !suits_few_rows(x, {weight, other}));

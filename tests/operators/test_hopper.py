@@ -39,15 +39,15 @@ def test_each_activation(gpu, tile, dtype, activation):
 
 @over_dtypes(HALVES)
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
-@pytest.mark.parametrize("rows", [3, 17])
-def test_every_gate_value(gpu, dtype, activation, rows):
+@pytest.mark.parametrize("features", [16, 512], ids=["small", "few_rows"])
+def test_every_gate_value(gpu, dtype, activation, features):
     """With exact projections, the epilogue must give the elementwise kernel's very bits."""
     gates = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=gpu).view(dtype)
     values = torch.randn_like(gates)
-    x, weight = gates.new_zeros(rows, 16), gates.new_zeros(2**16, 16)
+    x, weight = gates.new_zeros(3, features), gates.new_zeros(2**16, features)
     arguments = x, weight, weight, gates, values, activation
     assert explain(linear_act_mul, *arguments).forward.fused
-    assert_same(linear_act_mul(*arguments), act_mul(gates, values, activation).expand(rows, -1))
+    assert_same(linear_act_mul(*arguments), act_mul(gates, values, activation).expand(3, -1))
 
 
 @over_cases([GLU, ACT_MUL, MLP])

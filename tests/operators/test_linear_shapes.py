@@ -45,7 +45,7 @@ LAYOUTS = {
 
 @over_cases(LINEAR_CASES)
 @over_dtypes([torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("rows", [3, 25])
+@pytest.mark.parametrize("rows", [2, 25])
 def test_every_layout(device, case, dtype, rows):
     case = replace(case, width=40, outputs=24)
     tensors = case.inputs(device, (3, rows, 72), dtype)
@@ -114,17 +114,15 @@ def test_few_rows(gpu, case, dtype):
         pytest.skip("needs Ampere or later")
     generator, errors = random.Random(0), 0
     for rows in range(1, 17):
-        features, width = (
-            8 * generator.randint(1, 600),
-            generator.choice([1, 8]) * generator.randint(1, 300),
-        )
+        features = 8 * generator.randint(5, 600)
+        width = generator.choice([1, 8]) * generator.randint(80, 300)
         call, (x, *parameters) = sized(case, (rows, features, width), gpu, dtype)
         assert paths(call, [x, *parameters]).forward.fused
         errors += squared_errors(call, [x, *parameters])
         result = call(x, *parameters)
         with torch.autograd.graph.save_on_cpu():
             assert_same(result_and_grads(call, [x, *parameters])[0], result)
-        if width % 8 == 0:  # Else cuBLAS does the last layer.
+        if case.name != "gated_mlp":  # cuBLAS may do its last layer.
             x[:-1] = torch.nan
             assert_same([call(x, *parameters)[-1], call(x[-1], *parameters)], [result[-1]] * 2)
     assert_within_bound(errors, dtype)

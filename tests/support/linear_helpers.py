@@ -25,7 +25,7 @@ EAGER_ACTIVATIONS = {
 
 # Rows, features and width, all ragged. On 132 multiprocessors, each block gets several tiles.
 FUSED_SHAPES = {
-    "few_rows": (13, 1096, 2824),
+    "few_rows": (7, 1096, 2824),
     "small": (59, 80, 18008),
     "usual": (4091, 328, 2040),
     "deep": (4091, 2064, 2032),

@@ -43,7 +43,7 @@ def register_widening(operator: Operator, twin: Operator) -> None:
         with private.without_autocast():
             if not any(isinstance(arg, Tensor) and arg.dtype in _HALVES for arg in args):
                 return operator.overload(*args)
-            if private.is_tracing() or torch.compiler.is_exporting():
+            if private.tracing_state() or torch.compiler.is_exporting():
                 # A saved graph names public operators only.
                 return operator.overload(*_widen(args))
             return twin.overload(*args)
@@ -93,7 +93,7 @@ def _can_reach_cache(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and tensor.numel() > 0
         and not (torch.is_inference_mode_enabled() or tensor.is_inference())
-        and not (private.is_tracing() or private.in_func_transform())
+        and not (private.tracing_state() or private.in_func_transform())
     )
 
 

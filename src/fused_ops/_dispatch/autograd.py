@@ -1,6 +1,5 @@
 """How a call meets autograd. `torch.library.register_autograd` is slow, and breaks `jvp`."""
 
-import functools
 from typing import Any
 
 import torch
@@ -69,15 +68,22 @@ class Autograd:
         is_compiling, is_ordinary = torch.compiler.is_dynamo_compiling, private.is_ordinary_call
         records_unobserved = private.records_unobserved
 
-        @functools.cache
-        def are_plain(*types: type) -> bool:
-            return all(
-                kind in (_PLAIN_TENSORS if name in schema.tensors else _PLAIN_OPTIONS)
-                for name, kind in zip(schema.names, types, strict=True)
-            )
+        plain: set[tuple[type, ...]] = set()
+
+        def are_plain(types: tuple[type, ...]) -> bool:
+            pairs = zip(schema.names, types, strict=True)
+            if all(
+                t in (_PLAIN_TENSORS if n in schema.tensors else _PLAIN_OPTIONS) for n, t in pairs
+            ):
+                plain.add(types)
+            return types in plain
 
         def call(*args: Any) -> Any:
-            if not is_compiling() and is_ordinary() and are_plain(*map(type, args)):
+            if (
+                not is_compiling()
+                and is_ordinary()
+                and ((types := (*map(type, args),)) in plain or are_plain(types))
+            ):
                 try:
                     if not (is_grad_enabled() and any_requires_grad(*args)):
                         with below_autograd():

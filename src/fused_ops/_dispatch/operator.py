@@ -36,6 +36,8 @@ class Operator(ABC):
     """Whether autocast casts its arguments, as for `F.linear`."""
     intermediates: Sequence[str] = ()
     """What `_<name>_training` returns after the results. The backward gets them after `args`."""
+    saves_less: Callable[..., tuple[str, ...] | None] | None = None
+    """A method of `needs` and the arguments, which may name fewer tensors than `saves`."""
     flops: Callable[..., int] | None = None
     """With matrix products inside: a method that counts their floating-point operations."""
     unfused: Callable[..., Any] | None = None
@@ -68,7 +70,7 @@ class Operator(ABC):
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """The result in plain PyTorch: computed in at least float32, and rounded once."""
 
-    def saves(self, needs: Named, *args: Any, **kwargs: Any) -> tuple[str, ...]:
+    def saves(self, needs: Named) -> tuple[str, ...]:
         """The tensors that the needed gradients use. The backward gets None for the others."""
         return (*self.schema.tensors, *self.intermediates)
 

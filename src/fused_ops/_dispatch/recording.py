@@ -1,7 +1,7 @@
 """Makes an operator's `autograd.Function` from its description.
 
-In a model this code runs from cold caches, where even a generator costs microseconds. So all that
-follows from the schema is worked out beforehand, and names are looked up once.
+In a model this code runs from cold caches, where each further function costs microseconds. So all
+that follows from the schema is worked out beforehand, and names are looked up once.
 """
 
 import functools
@@ -18,17 +18,18 @@ from fused_ops._runtime.library import has_kernels, warn_if_built_without
 from fused_ops._runtime.torch_private import (
     below_autograd,
     count_dispatch_modes,
-    has_saved_tensor_hooks,
     has_tangent,
     in_func_transform,
     is_any_autocast_enabled,
     is_batched,
+    saved_tensor_hooks,
 )
 
 Call = Callable[..., Any]
+Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
-def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def _picker(positions: Sequence[int]) -> Picker:
     """An itemgetter that gives a tuple for any number of positions."""
     if len(positions) > 1:
         return itemgetter(*positions)
@@ -48,7 +49,7 @@ def recorder(operator: Operator) -> Call:
         if not has_kernels(args[0]):
             warn_if_built_without(args[0])
             return operator.checked_reference(*args)
-        if in_two_nodes and (has_saved_tensor_hooks() or count_dispatch_modes()):
+        if in_two_nodes and (saved_tensor_hooks() or count_dispatch_modes()):
             return in_two_nodes(*args)
         return results(apply(*args))
 
@@ -94,7 +95,7 @@ def _in_two_nodes(operator: Operator) -> Call:
 def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
     """Intermediates are outputs too. That gives them a history, for second derivatives."""
     schema, keeps = operator.schema, bool(operator.intermediates)
-    saves, count = operator.saves, schema.results
+    saves_less, count = operator.saves_less, schema.results
 
     names = [*schema.names, *operator.intermediates]
     tensors = [*schema.tensors, *operator.intermediates]
@@ -104,28 +105,34 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
     no_further_grads = [type(None)] * len(operator.intermediates)
 
     @functools.cache
-    def picker_of(saved: tuple[str, ...]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    def picker_of(saved: tuple[str, ...]) -> Picker:
         """From the arguments, the intermediates and a None."""
         return _picker([names.index(name) if name in saved else len(names) for name in tensors])
 
-    @functools.cache
-    def by_name(needs_input_grad: tuple[bool, ...]) -> tuple[Named, list[str | None]]:
+    plans: dict[tuple[bool, ...], tuple[Named, list[str | None], Picker]] = {}
+
+    def plan(needs_input_grad: tuple[bool, ...]) -> tuple[Named, list[str | None], Picker]:
         needs = operator.named(needs_input_grad)
-        return needs, [name if needed else None for name, needed in vars(needs).items()]
+        wanted = [name if needed else None for name, needed in vars(needs).items()]
+        return plans.setdefault(needs_input_grad, (needs, wanted, picker_of(operator.saves(needs))))
 
     def forward(ctx: Any, *args: Any) -> Any:
-        with below_autograd():
+        needs, _, pick = plans.get(ctx.needs_input_grad) or plan(ctx.needs_input_grad)
+        if saves_less and (fewer := saves_less(needs, *args)):
+            pick = picker_of(fewer)
+        if keeps:  # A private operator, which has no Python kernel to go around.
             outputs = kernel(*args)
-        pick = picker_of(saves(by_name(ctx.needs_input_grad)[0], *args))
-        if keeps:
-            ctx.set_materialize_grads(False)
+            ctx.materialize_grads = False
             args += outputs[count:]
-        ctx.save_for_backward(*pick((*args, None)))
+        else:
+            with below_autograd():
+                outputs = kernel(*args)
+        ctx.to_save = pick((*args, None))  # All that `save_for_backward` does.
         ctx.options = pick_options(args)
         return outputs
 
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        needs, wanted = by_name(ctx.needs_input_grad)
+        needs, wanted, _ = plans.get(ctx.needs_input_grad) or plan(ctx.needs_input_grad)
         saved = ctx.saved_tensors
         args = in_order(saved + ctx.options)
         is_plain = True

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fused_ops._runtime.torch_private import current_checkpoint
+from fused_ops._runtime.torch_private import checkpoint_of, saved_tensor_hooks
 
 # Then by module: what a checkpoint's forward decided, and what a recomputation has yet to read.
 _decided: "WeakKeyDictionary[Any, dict[int, list[Any]]]" = WeakKeyDictionary()
@@ -24,7 +24,8 @@ def _as_it_is(condition: Any) -> Any:
 
 def decider(module: nn.Module) -> Callable[[Any], Any]:
     """Every condition that picks the module's path must pass through the function that it gives."""
-    if is_dynamo_compiling() or not (found := current_checkpoint()):
+    hooks = None if is_dynamo_compiling() else saved_tensor_hooks()
+    if not hooks or not (found := checkpoint_of(hooks)):
         return _as_it_is
     checkpoint, recomputation = found
     decided = _decided.setdefault(checkpoint, {}).setdefault(id(module), [])

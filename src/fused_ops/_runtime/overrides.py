@@ -12,7 +12,7 @@ from fused_ops._runtime.torch_private import (
     count_dispatch_modes,
     has_function_modes,
     has_global_hooks,
-    is_tracing,
+    tracing_state,
 )
 
 
@@ -43,7 +43,7 @@ def is_overridden() -> bool:
         return _any_foreign(private.function_modes())
     if nn.Module.__call__ is not _MODULE_CALL and not is_exporting():
         return True
-    if has_function_modes() or count_dispatch_modes() or is_tracing():
+    if has_function_modes() or count_dispatch_modes() or tracing_state():
         modes = private.function_modes() + private.dispatch_modes()
         return _any_foreign(modes) or private.is_exporting_to_onnx()
     return False

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 from torch.utils import _python_dispatch
 
 Overload = torch._ops.OpOverload
@@ -24,14 +25,14 @@ any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 in_func_transform = torch._C._are_functorch_transforms_active
 below_autograd = torch._C._AutoDispatchBelowAutograd
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-is_tracing = torch._C._is_tracing
+tracing_state = torch._C._get_tracing_state  # Of torch.jit.trace, or None.
 is_batched = torch._C._functorch.is_legacy_batchedtensor  # From `is_grads_batched=True`.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
 has_function_modes = torch._C._is_torch_function_mode_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiler_enabled = torch._C._autograd._profiler_enabled
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 
@@ -62,7 +63,7 @@ def is_ordinary_call() -> bool:
         or count_dispatch_modes()
         or is_any_autocast_enabled()
         or in_func_transform()
-        or is_tracing()
+        or tracing_state()
         or _traced_a_tangent
         or forward_ad._current_level >= 0
     )
@@ -143,14 +144,9 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _saved_tensor_hooks(False) is not None
-
-
-def current_checkpoint() -> tuple[Any, Any] | None:
-    """The non-reentrant checkpoint that gets what is saved now, and its recomputation or None."""
-    hooks = _saved_tensor_hooks(False)
-    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+def checkpoint_of(hooks: Any) -> tuple[Any, Any] | None:
+    """The non-reentrant checkpoint that has these hooks, and its recomputation or None."""
+    if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
         return None
     enclosed = inspect.unwrap(hooks[0]).__closure__ or ()
     for value in (cell.cell_contents for cell in enclosed):
@@ -182,7 +178,7 @@ def is_exporting_to_onnx() -> bool:
 @contextlib.contextmanager
 def without_jit_trace() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if state := torch._C._get_tracing_state():
+        if state := tracing_state():
             set_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
             set_state(None)
             stack.callback(set_state, state)
@@ -214,12 +210,11 @@ def count_owners(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def has_global_hooks() -> bool:
-    every = torch.nn.modules.module
     return bool(
-        every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
     )
 
 
@@ -240,7 +235,3 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
-
-
-def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters

@@ -2,13 +2,17 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import nn, strided
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from fused_ops._runtime.overrides import stock
-from fused_ops._runtime.torch_private import PLAIN_TENSORS, parameters_of, runs_only_forward
+from fused_ops._runtime.torch_private import (
+    PARAMETERS,
+    PLAIN_TENSORS,
+    runs_only_forward,
+    tracing_state,
+)
 
 _FORWARD, _FUNCTION, _CALL = stock(nn.Linear.forward), stock(F.linear), "__call__"
 _MEMBERS = vars(nn.Linear)
@@ -26,24 +30,20 @@ def plain_parameters(*layers: Any) -> list[Any]:
     for layer in layers:
         if type(layer) is not nn.Linear or not runs_only_forward(layer):
             return []
-        parameters = parameters_of(layer)
-        weight: Any = parameters.get("weight")
-        bias = parameters.get("bias", "kept elsewhere")
+        parameters = layer.__dict__[PARAMETERS]
+        weight, bias = parameters.get("weight"), parameters.get("bias", "kept elsewhere")
         if type(weight) not in PLAIN_TENSORS or weight.layout != strided or weight.ndim != 2:
             return []
-        if bias is not None and not _is_plain_bias(bias, weight):
+        if bias is not None and not (
+            type(bias) in PLAIN_TENSORS
+            and bias.layout == strided
+            and bias.ndim == 1
+            # `F.linear` lets it broadcast. torch.jit.trace would warn of the comparison.
+            and (tracing_state() or bias.shape[0] == weight.shape[0])
+        ):
             return []
         found += [weight, bias]
-    if is_compiling() and not is_exporting() and found[0].is_cuda:
+    if is_dynamo_compiling() and not is_exporting() and found[0].is_cuda:
         # Inductor pads sizes that cuBLAS is slow at, but only in products that it can see.
         return found if all(size % 8 == 0 for w in found[::2] for size in w.shape) else []
     return found
-
-
-def _is_plain_bias(bias: Any, weight: torch.Tensor) -> bool:
-    """`F.linear` also takes one that broadcasts."""
-    is_dense = type(bias) in PLAIN_TENSORS and bias.layout == strided
-    # torch.jit.trace warns of every comparison of sizes.
-    return (
-        is_dense and bias.ndim == 1 and (torch.jit.is_tracing() or bias.shape[0] == weight.shape[0])
-    )

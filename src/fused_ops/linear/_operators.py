@@ -148,7 +148,7 @@ class LinearGlu(_Linear):
         result: Tensor = multiply(*halves(packed, packed.dim() - 1, gate), activation)
         return result
 
-    def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
+    def saves(self, needs: Named) -> tuple[str, ...]:
         return ("packed", *["x"] * needs.weight, *["weight"] * needs.x)
 
     def backward(
@@ -220,7 +220,7 @@ class _TwoLayers(_Linear):
     def fake_intermediates(self, x: Tensor, gate_weight: Tensor, *_: Any) -> list[Tensor]:
         return [x.new_empty((row_count(x), gate_weight.shape[0])) for _ in self.intermediates]
 
-    def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
+    def saves(self, needs: Named) -> tuple[str, ...]:
         trains = needs.gate_weight or needs.value_weight
         return ("gate", "value", *["x"] * trains, *["gate_weight", "value_weight"] * needs.x)
 
@@ -398,7 +398,7 @@ class GatedMlp(_TwoLayers):
         )
         return partial(_last_layer, product, out_weight, out_bias), gate, value
 
-    def saves(self, needs: Named, *_: Any) -> tuple[str, ...]:
+    def saves(self, needs: Named) -> tuple[str, ...]:
         if _reaches_gate(needs):
             return (*super().saves(needs), "out_weight")
         return ("gate", "value") if needs.out_weight else ()

@@ -234,6 +234,11 @@ class Tracer:
     def _guard(self, source: str) -> None:
         self._guards[source] = None
 
+    def _is_still(self, lookup: Lookup) -> str:
+        if lookup.found is None or type(lookup.found) is bool:  # Spares a call.
+            return f"{lookup.local} is {lookup.found}"
+        return self.writer.call(is_same, lookup, lookup.found)
+
     def _guard_state(self, name: str, source: str, earlier: Sequence[Step] | None = None) -> None:
         self._guard_unwritten(name, earlier)
         self._guard(source)
@@ -301,7 +306,7 @@ class Tracer:
             self._guard_type(name, lookup)
         on_entry = map_leaves(lambda a: getattr(a, "on_entry", a), (lookup, *args))
         asked = Lookup(self.writer.call(question, *on_entry), answer)
-        self._guard_state(name, self.writer.call(is_same, asked, answer))
+        self._guard_state(name, self._is_still(asked))
         return answer
 
     def follow(
@@ -326,7 +331,7 @@ class Tracer:
             return self._follow_code(name, lookup, owner, holds_code)
         if type(found) in PLAIN_VALUES:
             self._guard_type(name, owner)
-            self._guard_state(name, self.writer.call(is_same, lookup, found))
+            self._guard_state(name, self._is_still(lookup))
             return found
 
         earlier, is_tensor = self._steps[: self._position], isinstance(found, Tensor)
