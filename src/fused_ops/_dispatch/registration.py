@@ -94,6 +94,7 @@ def _connect_training(operator: Operator) -> None:
     register_private(name, fake, operator.flops)
     for key in _OTHER_BACKENDS:
         LIBRARY.impl(name, without_kernel, key)
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "AutogradNestedTensor")
 
 
 def _connect(operator: Operator) -> None:
