@@ -36,9 +36,8 @@ def read_runs(paths: list[Path]) -> Results:
         if results.machine not in ({}, machine):
             sys.exit(f"{path} comes from {machine}, but the runs before from {results.machine}")
         results.machine = machine
-        results.cases |= {
-            b["name"].removeprefix("test_"): b["extra_info"] for b in run["benchmarks"]
-        }
+        finished = (b for b in run["benchmarks"] if b["extra_info"])  # A run may be interrupted.
+        results.cases |= {b["name"].removeprefix("test_"): b["extra_info"] for b in finished}
     return results
 
 

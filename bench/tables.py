@@ -34,8 +34,12 @@ CONTENDERS = {
 
 def model_rows(saved: Results) -> dict[str, Case]:
     """By title."""
-    keys = ((key.split("-"), case) for key, case in saved.group("model").items())
-    return {f"{MODELS[model]}, {STEPS.get(step, step)}": case for (model, step), case in keys}
+    return {
+        f"{title}, {STEPS.get(step, step)}": case
+        for model, title in MODELS.items()
+        for key, case in saved.group("model").items()
+        if (step := key.removeprefix(f"{model}-")) != key
+    }
 
 
 def over_eager(case: Case, contender: str) -> float:

@@ -113,7 +113,7 @@ def test_model(
     steps = {name: partial(run, contender) for name, contender in found.items()}
     timers = {name: wall_timer(each, inputs, 1, to_the_end=True) for name, each in steps.items()}
     kernels = {name: kernel_seconds(each, inputs) for name, each in steps.items() if on_gpu}
-    waits_for_host = on_gpu and kernels["ours"] < 0.85 * timers["ours"]()
+    waits_for_host = on_gpu and kernels["ours"] < 0.9 * timers["ours"]()
     compare(
         timers,
         {"eager": target, "liger": 1.05} if on_gpu else {},
