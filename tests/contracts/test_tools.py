@@ -316,6 +316,28 @@ def test_quantisation_after_decompositions(pair):
     assert_close(actual, expected, rtol=0.05, atol=0.02)
 
 
+@pytest.mark.slow
+def test_decompositions_to_core_aten():
+    (ours, plain), x = module_pair(), torch.randn(4, 8)
+    table = {**torch.export.default_decompositions(), **fused_ops.decompositions()}
+    program = torch.export.export(ours, (x,)).run_decompositions(table)
+    calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    assert all(torch.Tag.core in call.tags for call in calls)
+    assert_near(program.module()(x), plain(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [patched_pair, module_pair])
+def test_weights_quantised_in_place(make):
+    quantization = pytest.importorskip("torchao.quantization")
+    models, x = make(), torch.randn(4, 8)
+    for model in models:
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    with torch.no_grad(), CalledOperators() as called:
+        assert_near(*(model(x) for model in models))
+    assert called.names == {"act_mul"}
+
+
 over_exporters = pytest.mark.parametrize(
     "dynamo", [True, pytest.param(False, marks=needs_torchscript)], ids=["dynamo", "torchscript"]
 )

@@ -367,6 +367,16 @@ def test_further_arguments(twins, x, scale):
         assert operators_in(call, *twins(forward)) == {"gated_mlp"}
 
 
+def test_required_argument_that_is_none(twins, x):
+    def forward(s, x, scale):
+        alias = scale
+        return gated(s, x) * (2 if alias is None else scale)
+
+    models = twins(forward)
+    assert operators_in(lambda model: model(x, 3.0), *models) == {"linear_act_mul"}
+    operators_in(lambda model: model(x, None), *models)
+
+
 def test_report_names_what_runs_now():
     model = nn.Sequential(Block(), Block(), Block())
     model[1].a = nn.Sequential(model[1].a)

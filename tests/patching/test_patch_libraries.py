@@ -42,7 +42,8 @@ def test_block(device, name):
         copy.deepcopy(original),
         torch.randn(2, 8, 3, 8, dtype=torch.float64, device=device),
     )
-    assert patch(patched).patched == [""]
+    in_training = "linear_glu, gated_mlp in training"
+    assert patch(patched).operators in ({"": operator}, {"": in_training})
     for form in (patched, pickle.loads(pickle.dumps(patched))):
         assert operators_in_same_call(form, original, x) == {operator}
     torch.compiler.reset()

@@ -37,8 +37,8 @@ class Autograd:
             operator.unfused,
         )
 
-        def kernel(*args: Any) -> Any:
-            args += defaults[len(args) :]
+        def kernel(*given: Any) -> Any:
+            args = given + defaults[len(given) :]
             if in_func_transform() or has_tangent(args):
                 return operator.checked_reference(*args)
             if (
@@ -49,9 +49,9 @@ class Autograd:
                 operator.check(*args)
                 return unfused(*args)
             try:
-                if not (any_requires_grad(*args) and is_grad_enabled()):
+                if not (any_requires_grad(*given) and is_grad_enabled()):
                     with below_autograd():
-                        return run(*args)
+                        return run(*given)  # Defaults cost less than arguments.
                 for arg in args if rules else ():
                     if type(arg) in rules:
                         return rules[type(arg)](*args)

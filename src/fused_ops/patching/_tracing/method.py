@@ -121,11 +121,19 @@ class MethodWriter:
         while True:
             tracer = Tracer(self.writer, training)
             trace = tracer.trace(own, self.original, args, kwargs, nullable)
+            tested = [
+                p for p, s in steps.items() if tracer.is_tested_for_none(s) and s not in nullable
+            ]
+            # A required one that no test names is hardly ever None, so a guard will do.
             found = [
-                s for s in steps.values() if tracer.is_tested_for_none(s) and s not in nullable
+                steps[p]
+                for p in tested
+                if p.default is not p.empty or steps[p] in tracer.tested_steps
             ]
             if not found:
-                return Rewriter(trace, tracer, own), tracer
+                rewriter = Rewriter(trace, tracer, own)  # It tries the guards without arguments.
+                trace.guards += [f"{p.name} is not None" for p in tested]
+                return rewriter, tracer
             nullable += found
 
     def _argument_guards(self, rewriter: Rewriter) -> list[str]:

@@ -118,7 +118,7 @@ class Tracer:
         self._decisions: list[bool] = []
         self._not_none: dict[Step, _NotNone] = {}
         self._tested_names: set[str] = set()
-        self._tested_steps: set[Step] = set()
+        self.tested_steps: set[Step] = set()
         self._tests_anything = False
         self._passes_none = False
         self._is_child = False  # Then its caller may test whatever it returns.
@@ -154,7 +154,7 @@ class Tracer:
         return Trace(list(self._guards), body)
 
     def is_tested_for_none(self, step: Step) -> bool:
-        return self._tests_anything or step in self._tested_steps
+        return self._tests_anything or step in self.tested_steps
 
     def trace_child(self, child: Lookup, call: Step) -> Trace | None:
         """A child's own trace, if that shows all that it does, and that it changes no state."""
@@ -203,7 +203,7 @@ class Tracer:
             if not (self._passes_none and isinstance(error, AttributeError | TypeError)):
                 self.refusal = self.refusal or refusal
             # Their guards show that they are stored, so that reading them again runs no code.
-            self._tested_steps.update(step for step in earlier if step.kind == Kind.READ)
+            self.tested_steps.update(step for step in earlier if step.kind == Kind.READ)
             return [Step("", Kind.ORIGINAL)]
         return [*steps[len(earlier) :], last]
 
@@ -291,7 +291,7 @@ class Tracer:
         frozen = self._freeze(value) if isinstance(value, Symbol | StandIn) else None
         step = frozen.step if isinstance(frozen, Lookup) else frozen
         while isinstance(step, Step):
-            self._tested_steps.add(step)
+            self.tested_steps.add(step)
             step = step.args[0] if step.operation in ("getitem", "unpacked") else None
 
     # What the method reads
