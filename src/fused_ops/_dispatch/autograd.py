@@ -36,22 +36,24 @@ class Autograd:
             operator.schema.defaults,
             operator.unfused,
         )
+        reference = operator.with_defaults(operator.checked_reference)
 
-        def kernel(*given: Any) -> Any:
-            args = given + defaults[len(given) :]
+        def kernel(*args: Any) -> Any:
             if in_func_transform() or has_tangent(args):
-                return operator.checked_reference(*args)
+                return reference(*args)
             if (
                 unfused
                 and is_recomputation_selective()
                 and rules.keys().isdisjoint(map(type, args))
             ):
+                args += defaults[len(args) :]
                 operator.check(*args)
                 return unfused(*args)
             try:
-                if not (any_requires_grad(*given) and is_grad_enabled()):
+                if not (any_requires_grad(*args) and is_grad_enabled()):
                     with below_autograd():
-                        return run(*given)  # Defaults cost less than arguments.
+                        return run(*args)
+                args += defaults[len(args) :]
                 for arg in args if rules else ():
                     if type(arg) in rules:
                         return rules[type(arg)](*args)
