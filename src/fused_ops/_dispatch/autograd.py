@@ -21,7 +21,7 @@ _PLAIN_OPTIONS = {bool, int, float, str, torch.dtype, type(None)}
 
 
 class Autograd:
-    """An operator's two entrances, `kernel` and `short_path`. Both take all of its arguments."""
+    """An operator's two entrances, `kernel` and `short_path`. The second needs every argument."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -31,12 +31,8 @@ class Autograd:
     def kernel(self) -> Call:
         """For the dispatcher's Autograd key."""
         operator, record, run = self.operator, self._record, self._run
-        rules, defaults, unfused = (
-            operator.subclass_rules,
-            operator.schema.defaults,
-            operator.unfused,
-        )
-        reference = operator.with_defaults(operator.checked_reference)
+        rules, defaults = operator.subclass_rules, operator.schema.defaults
+        reference, unfused = operator.with_defaults(operator.checked_reference), operator.unfused
 
         def kernel(*args: Any) -> Any:
             if in_func_transform() or has_tangent(args):
