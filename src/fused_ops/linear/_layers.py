@@ -14,7 +14,7 @@ from fused_ops._runtime.torch_private import (
     tracing_state,
 )
 
-_FORWARD, _FUNCTION, _CALL = stock(nn.Linear.forward), stock(F.linear), "__call__"
+_FORWARD, _FUNCTION = stock(nn.Linear.forward), stock(F.linear)
 _MEMBERS = vars(nn.Linear)
 
 
@@ -24,7 +24,7 @@ def plain_parameters(*layers: Any) -> list[Any]:
     That rules out adapters, quantised or sharded layers, parametrisations, hooks and offloading.
     The caller has asked `is_overridden`.
     """
-    if nn.Linear.forward is not _FORWARD or F.linear is not _FUNCTION or _CALL in _MEMBERS:
+    if nn.Linear.forward is not _FORWARD or F.linear is not _FUNCTION or "__call__" in _MEMBERS:
         return []
     found = []
     for layer in layers:
