@@ -39,8 +39,9 @@ def through_both(
         rows = gate_grad.mm(gate_weight)
         torch.addmm(rows, value_grad, value_weight, out=rows)  # FlopCounterMode misses `addmm_`.
         found["x"] = like_rows_of(grad, rows)
-    trains_both = needs.gate_weight and needs.value_weight
-    if trains_both and gate_grad.shape[1] * x.shape[-1] < _FILLS_THE_GPU:
+    trains_both, width = needs.gate_weight and needs.value_weight, gate_grad.shape[1]
+    # cuBLAS is slow on halves that are not aligned to 16 bytes.
+    if trains_both and (width * x.shape[-1] < _FILLS_THE_GPU or width % 8):
         found["gate_weight"], found["value_weight"] = _owned_halves(both.t().mm(as_rows(x)))
     else:
         found["gate_weight"] = gate_grad.t().mm(as_rows(x)) if needs.gate_weight else None
