@@ -11,7 +11,7 @@ LAYERS = {
     "16384x768x1152": "ModernBERT",
     "4096x2048x16384": "Gemma 2B",
     "8192x4096x14336": "Llama 8B",
-    "16x4096x14336": "Llama 8B, decoding (not fused in 0.1.0)",
+    "16x4096x14336": "Llama 8B, decoding",
     "8192x1280x3420": "Qwen2.5-VL (not fused)",
 }
 MODELS = {

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 import torch
 from conftest import Compare, Targets
+from row_workloads import add_rms_norm, layer_norm, rms_norm, rotary_qk
 from timing import bandwidth, graph_timer, peak_bytes, set_count, wall_timer
 from workloads import (
     Workload,
@@ -48,6 +49,22 @@ DEVICE: list[tuple[Workload, Targets]] = [
     (broadcast_mask(16384, 4096, training=True), {}),
 ]
 
+ROWS: list[tuple[Workload, Targets]] = [
+    *(
+        (norm(rows, width, training=training), {"ceiling": share})
+        for norm in (rms_norm, add_rms_norm, layer_norm)
+        for rows, width, training, share in [
+            (16384, 2048, False, 0.93),
+            (262144, 128, False, 0.93),
+            (16384, 2048, True, 0.85),
+            (16384, 4096, True, 0.88),
+            (262144, 128, True, 0.85),
+        ]
+    ),
+    (rotary_qk(8, 2048), {"ceiling": 0.94}),
+    (rotary_qk(8, 2048, training=True), {}),
+]
+
 LINEAR: list[tuple[Workload, Targets]] = [
     (linear_geglu(32768, 320, 1280), {"compile": 1.8}),
     (linear_geglu(8192, 640, 2560), {"compile": 1.45}),
@@ -70,6 +87,8 @@ HOST: list[tuple[Workload, float, float]] = [
     (gelu_sum(4, 14, 40, dtype=torch.float32), 1.15, 1.6),
     (broadcast_mask(18, 44), 0.9, 1.15),
     (linear_geglu(4, 64, 64), 1.0, 1.0),
+    (rms_norm(4, 64), 1.0, 1.0),
+    (rotary_qk(1, 4), 1.0, 1.0),
 ]
 
 CPU: list[tuple[Workload, Targets]] = [
@@ -79,6 +98,10 @@ CPU: list[tuple[Workload, Targets]] = [
         (welsch_loss, 4096, 1.3),
         (gelu_sum, 4096, 1.3),
         (broadcast_mask, 4096, TIE),
+        (rms_norm, 2048, 1.3),
+        (add_rms_norm, 2048, 1.3),
+        (layer_norm, 2048, 1.3),
+        (lambda rows, heads, dtype: rotary_qk(1, rows, heads, dtype=dtype), (16, 4), 1.3),
     ]
     for dtype in (torch.float32, torch.bfloat16)
     for rows in (64, 512, 8192)
@@ -130,13 +153,13 @@ def on_gpu(
     compare(
         {name: graph_timer(function, input_sets) for name, function in contenders.items()},
         {"compile": TIE, "liger": TIE, "unfused": TIE} | targets,
-        ceiling=None if workload.weights else moved / bandwidth("cuda"),
+        ceiling=moved / bandwidth("cuda") if workload.has_ceiling else None,
         peaks={name: peak_bytes(function, first) for name, function in contenders.items()},
     )
 
 
 @needs_gpu
-@over([*DEVICE, *LINEAR])
+@over([*DEVICE, *ROWS, *LINEAR])
 def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
 

@@ -1,17 +1,19 @@
 """What is measured: each operator beside the plain formula that a user would write."""
 
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import fused_ops  # noqa: F401
+from fused_ops._dispatch.operator import as_tuple
 
 ops = torch.ops.fused_ops
-Formula = Callable[..., Tensor]
+Formula = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -25,29 +27,33 @@ class Workload:
     extras: Callable[[str], list[Tensor]] = lambda device: []  # Arguments without gradients.
     rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
     weights: list[tuple[int, ...]] = field(default_factory=list)  # The shapes of parameters.
-    is_linear: bool = False  # Then the backward does not read the inputs.
+    passes_over_inputs: float = 3  # In training: read, read again, and their gradients written.
+    results: int = 1
+    has_ceiling: bool = True  # Whether memory bounds it, and not matrix products.
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{self.name} {dtype}{' +backward' if self.training else ''}"
 
     def inputs(self, device: str) -> list[Tensor]:
-        """Random tensors; in training, the last is the result's gradient."""
+        """Random tensors; in training, the last are the results' gradients."""
         tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self.shapes]
         for shape in self.weights:
             tensors.append(tensors[0].new_empty(shape).normal_(std=shape[-1] ** -0.5))
         tensors += self.extras(device)
         if self.training:
-            tensors.append(torch.randn_like(self.ours(*tensors)))
+            tensors += map(torch.randn_like, as_tuple(self.ours(*tensors)))
         return tensors
 
     def fewest_bytes(self, inputs: list[Tensor]) -> int:
         """Forward reads the inputs and writes the result. Backward reads both, and writes grads."""
-        tensors = inputs[:-1] if self.training else inputs
-        read, written = sum(tensor.nbytes for tensor in tensors), self.ours(*tensors).nbytes
+        tensors = inputs[: -self.results] if self.training else inputs
+        read, written = (
+            sum(t.nbytes for t in ts) for ts in (tensors, as_tuple(self.ours(*tensors)))
+        )
         if not self.training:
             return read + written
-        return (2 if self.is_linear else 3) * read + 2 * written
+        return int(self.passes_over_inputs * read) + 2 * written
 
     def contenders(self, device: str, compiled: bool = True) -> dict[str, Callable[..., object]]:
         formulas = {"ours": self.ours, "eager": self.plain}
@@ -57,14 +63,15 @@ class Workload:
         if device == "cuda":
             formulas |= self.rivals
         if self.training:
-            return {name: partial(_train, formula) for name, formula in formulas.items()}
+            return {name: partial(self._train, formula) for name, formula in formulas.items()}
         return dict(formulas)
 
-
-def _train(formula: Formula, *inputs: Tensor) -> tuple[Tensor, ...]:
-    leaves = [x.detach().requires_grad_() for x in inputs[:-1] if x.is_floating_point()]
-    result = formula(*leaves, *inputs[len(leaves) : -1])
-    return result.detach(), *torch.autograd.grad(result, leaves, inputs[-1])
+    def _train(self, formula: Formula, *inputs: Tensor) -> tuple[Tensor, ...]:
+        count = len(self.shapes) + len(self.weights)
+        leaves = [x.detach().requires_grad_() for x in inputs[:count]]
+        results = as_tuple(formula(*leaves, *inputs[count : -self.results]))
+        grads = torch.autograd.grad(results, leaves, inputs[-self.results :])
+        return *(result.detach() for result in results), *grads
 
 
 def _label(shape: tuple[int, ...]) -> str:
@@ -94,18 +101,20 @@ def gpt_oss_glu(rows: int, width: int, training: bool = False) -> Workload:
     return Workload(name, ours, plain, [(rows, 2 * width)], torch.bfloat16, training)
 
 
-def _liger(activation: str) -> dict[str, Formula]:
-    try:
-        from liger_kernel.ops.geglu import LigerGELUMulFunction
-        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
-    except ImportError:
+def liger_rival(module: str, function: str, *options: object) -> dict[str, Formula]:
+    """Its autograd function, if it is installed."""
+    if not importlib.util.find_spec("liger_kernel"):
         return {}
-    function = {"gelu_tanh": LigerGELUMulFunction, "silu": LigerSiLUMulFunction}.get(activation)
-    return {"liger": function.apply} if function else {}
+    apply = getattr(importlib.import_module(f"liger_kernel.ops.{module}"), function).apply
+    return {"liger": lambda *tensors: apply(*tensors, *options)}
 
 
 def act_mul(activation: str, *shape: int, training: bool = False) -> Workload:
     act = {"gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "silu": F.silu}
+    liger = {
+        "gelu_tanh": ("geglu", "LigerGELUMulFunction"),
+        "silu": ("swiglu", "LigerSiLUMulFunction"),
+    }
     return Workload(
         f"act_mul ({activation}) {_label(shape)}",
         lambda gate, value: ops.act_mul(gate, value, activation),
@@ -113,7 +122,7 @@ def act_mul(activation: str, *shape: int, training: bool = False) -> Workload:
         [shape, shape],
         torch.bfloat16,
         training,
-        rivals=_liger(activation),
+        rivals=liger_rival(*liger[activation]) if activation in liger else {},
     )
 
 
@@ -147,7 +156,7 @@ def broadcast_mask(
         dtype,
         training,
         extras=lambda device: [torch.rand(shape[1:], device=device) < 0.5],
-        is_linear=True,
+        passes_over_inputs=2,
     )
 
 
@@ -160,6 +169,7 @@ def linear_geglu(rows: int, features: int, width: int, bias: bool = True) -> Wor
         torch.bfloat16,
         rivals={"unfused": lambda *tensors: ops.geglu(F.linear(*tensors))},
         weights=[(2 * width, features), (2 * width,)][: 1 + bias],
+        has_ceiling=False,
     )
 
 
@@ -176,4 +186,5 @@ def gated_mlp(rows: int, features: int, width: int) -> Workload:
         torch.bfloat16,
         training=True,
         weights=[(width, features), (width, features), (features, width)],
+        has_ceiling=False,
     )

@@ -4,11 +4,12 @@
 
 namespace fused_ops::ops {
 
-extern const Family kGated, kLinear, kMasked, kReductions, kWelsch;
+extern const Family kGated, kLinear, kMasked, kNorms, kReductions, kRotations, kWelsch;
 
 namespace {
 
-constexpr const Family* kFamilies[] = {&kGated, &kLinear, &kMasked, &kReductions, &kWelsch};
+constexpr const Family* kFamilies[] = {&kGated,      &kLinear,    &kMasked, &kNorms,
+                                       &kReductions, &kRotations, &kWelsch};
 
 std::string cpu_build() { return cpu::isa_name(); }
 

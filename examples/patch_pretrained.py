@@ -6,6 +6,7 @@ python examples/patch_pretrained.py [--steps 50]
 
 import argparse
 import copy
+import math
 import sys
 
 import peft
@@ -59,6 +60,14 @@ def losses(model: nn.Module, batches: list[Batch], steps: int, lora: bool) -> Te
     return torch.stack(curve)
 
 
+def bfloat16_error(model: nn.Module, batches: list[Batch], exact: list[Tensor]) -> float:
+    """Of the logits, relative to those in float32."""
+    model = copy.deepcopy(model).bfloat16()
+    with torch.no_grad():
+        errors = [model(**batch).logits - want for batch, want in zip(batches, exact, strict=True)]
+    return math.hypot(*(error.norm() for error in errors)) / math.hypot(*(t.norm() for t in exact))
+
+
 def compare(name: str, steps: int) -> bool:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -76,7 +85,10 @@ def compare(name: str, steps: int) -> bool:
     change = max((a[0] - b[0]).abs().max().item() for a, b in pairs)
     same = all(torch.equal(a[1], b[1]) for a, b in pairs)
     print(f"Largest change in a logit: {change:.1e}. The tokens {'agree' if same else 'DIFFER'}.")
-    agrees = same and change <= 1e-3
+    exact = [a[0] for a, _ in pairs]
+    before, after = (bfloat16_error(model, batches, exact) for model in (original, patched))
+    print(f"In bfloat16, the logits are off by {before:.2%} unpatched and {after:.2%} patched.")
+    agrees = same and change <= 1e-3 and after <= 1.1 * before
     for lora in (False, True):
         want, got = (losses(model, batches, steps, lora) for model in (original, patched))
         gap = (got - want).abs().max().item()

@@ -39,6 +39,8 @@ class Indexer {
  public:
   using Position = Array<Index, kOperands>;
 
+  Indexer() = default;
+
   // An index counts groups of `width` elements along the first axis.
   Indexer(const Axes& axes, int width) : rank_(axes.size()) {
     Axis inner{1, {}};

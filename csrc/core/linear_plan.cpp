@@ -16,7 +16,7 @@ constexpr int kFewestBackwardWaves = 2;  // Its long epilogue needs other tiles 
 
 // With few rows, short sums leave warps idle, which matters beyond one wave of blocks. A narrow
 // layer with long sums leaves multiprocessors idle.
-constexpr int64_t kFewRowsDepth = 512, kFewRowsWave = 3072, kFewRowsAspect = 64;
+constexpr int64_t kFewRowsDepth = 512, kFewRowsWave = 3072, kFewRowsAspect = 16;
 
 constexpr const char* kSlower = "cuBLAS is as fast at this shape";
 

@@ -49,9 +49,9 @@ int64_t element_count(ShapeRef sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>());
 }
 
-int64_t element_count(const Axes& axes) {
+int64_t element_count(const Axes& axes, size_t first) {
   int64_t count = 1;
-  for (const Axis& axis : axes) count *= axis.size;
+  for (size_t d = first; d < axes.size(); ++d) count *= axes[d].size;
   return count;
 }
 
@@ -68,6 +68,18 @@ Loop make_loop(ShapeRef sizes, const Views& views, int leader) {
   insertion_sort(loop.axes, [&](const Axis& axis) { return uint64_t(axis.strides[leader] - 1); });
   simplify(loop.axes);
   return loop;
+}
+
+Loop make_rows(ShapeRef sizes, const Views& views, int leader) {
+  Shape first_column(sizes.begin(), sizes.end());
+  first_column.back() = 1;
+  Loop rows = make_loop(first_column, views, leader);
+  Axis row{sizes.back(), {}};
+  std::ranges::transform(views, row.strides.begin(), [](const View& view) {
+    return view.sizes.empty() || view.sizes.back() == 1 ? 0 : view.strides.back();
+  });
+  rows.axes.insert(0, row);
+  return rows;
 }
 
 Loop slice(Loop loop, size_t axis, int64_t begin, int64_t end) {

@@ -66,10 +66,16 @@ struct OperandList {
 using Views = OperandList<View>;
 
 int64_t element_count(ShapeRef sizes);
-int64_t element_count(const Axes& axes);
+int64_t element_count(const Axes& axes, size_t first = 0);
 
 // Broadcasts the views to `sizes`, and walks the memory of view number `leader` in order.
 Loop make_loop(ShapeRef sizes, const Views& views, int leader);
+
+// The same for work on rows: the first axis is the last dimension, whatever its strides, and at
+// least one more follows. A view's last size may differ from that in `sizes`.
+Loop make_rows(ShapeRef sizes, const Views& views, int leader);
+
+inline int64_t row_count(const Loop& rows) { return element_count(rows.axes, /*first=*/1); }
 
 // Drops axes of size 1, and merges those that continue each other.
 void simplify(Axes& axes);

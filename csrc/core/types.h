@@ -108,6 +108,17 @@ void visit_float(DType dtype, Visitor&& visit) {
 
 constexpr DType arithmetic_type(DType dtype) { return promote(dtype, DType::kFloat32); }
 
+// The row kernels take any dtype with float32 arithmetic but float64, which goes only with itself.
+constexpr DType readable_type(DType dtype, DType arithmetic) {
+  return arithmetic_type(dtype) == arithmetic ? dtype : arithmetic;
+}
+
+// Calls visit<R>() with the type of the arithmetic.
+template <class Visitor>
+void visit_arithmetic(DType dtype, Visitor&& visit) {
+  visit_dtype(Types<float, double>{}, arithmetic_type(dtype), visit);
+}
+
 // Beside a tensor of dtype `main`, kernels take that dtype or the arithmetic's. This gives the one
 // that stands in for `wanted`.
 constexpr DType same_or_wider(DType main, DType wanted) {

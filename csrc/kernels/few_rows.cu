@@ -39,6 +39,20 @@ struct FewRowsWork {
 
 struct NoGate {};
 
+// A row's lanes read only 64 bytes at once, so ask for what follows too. The L1 cache is kept for
+// x.
+template <class T>
+__device__ __forceinline__ Terms<T> load_weights(const T* address) {
+  Terms<T> terms{};
+#if __CUDA_ARCH__ >= 800
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(terms.words[0]), "=r"(terms.words[1]), "=r"(terms.words[2]),
+                 "=r"(terms.words[3])
+               : "l"(address));
+#endif
+  return terms;
+}
+
 // A sum's terms may come in any order, so each lane multiplies the ones that it loaded. `sums` gets
 // its feature for two rows of x: from the first weight, then from the second.
 template <class T>
@@ -93,22 +107,23 @@ __global__ void __launch_bounds__(kFewRowsWarps* kWarpSize, 3)
   await_earlier_kernels();
   for (int first = warp * kSteps * kWarpTerms; first < work.depth;
        first += kFewRowsWarps * kSteps * kWarpTerms) {
-    const auto load = [&](const Strided<T>& matrix, int row, int rows, int step) {
+    const auto load = [&](const Strided<T>& matrix, int row, int rows, int step, auto from) {
       const int term = first + step * kWarpTerms + lane % kLanesInRow * kPackTerms;
       const T* address = matrix.data + row * matrix.row_stride + term;
-      return row < rows && term < work.depth ? load_pack<kPackTerms>(address) : Terms<T>{};
+      return row < rows && term < work.depth ? from(address) : Terms<T>{};
     };
     Terms<T> weights[kSteps][2] = {};
 #pragma unroll
     for (int i = 0; i < kSteps * kWeights; ++i) {
       const int step = i % kSteps, k = i / kSteps;
-      weights[step][k] = load(work.weights[k], feature, work.width, step);
+      weights[step][k] = load(work.weights[k], feature, work.width, step, load_weights<T>);
     }
 #pragma unroll
     for (int i = 0; i < kSteps * kGroups; ++i) {
       const int step = i / kGroups, group = i % kGroups;
-      multiply<T>(sums[group], weights[step][0], weights[step][1],
-                  load(work.x, group * kGroupRows + lane_row, work.rows, step));
+      multiply<T>(
+          sums[group], weights[step][0], weights[step][1],
+          load(work.x, group * kGroupRows + lane_row, work.rows, step, load_pack<kPackTerms, T>));
     }
   }
 

@@ -68,4 +68,14 @@ FUSED_OPS_INLINE R reciprocal(R x) {
   return 1 / x;
 }
 
+// Within 2 ulp.
+template <class R>
+FUSED_OPS_INLINE R inverse_sqrt(R x) {
+#ifdef __CUDA_ARCH__
+  return ::rsqrt(x);
+#else
+  return 1 / std::sqrt(x);
+#endif
+}
+
 }  // namespace fused_ops::math

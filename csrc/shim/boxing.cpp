@@ -23,6 +23,11 @@ template struct Argument<std::optional<bool>>;
 template struct Argument<std::optional<int64_t>>;
 template struct Argument<std::optional<double>>;
 
+template <>
+Argument<std::optional<ScalarType>>::Argument(Slot slot) {
+  if (const auto code = stable::to<std::optional<int32_t>>(slot)) value = ScalarType{*code};
+}
+
 Argument<Tensor>::Argument(Slot slot) : handle(stable::to<AtenTensorHandle>(slot)) {}
 
 Tensor Argument<Tensor>::take() {

@@ -19,7 +19,7 @@ using Slot = uint64_t;
 using Kernel = void (*)(Slot* stack, uint64_t argument_count, uint64_t result_count);
 
 // Owns one argument, so that none leaks when reading another throws. T is a bool, an int64_t, a
-// double, an optional one of those, or one of the types below.
+// double, an optional one of those, an optional ScalarType, or one of the types below.
 template <class T>
 struct Argument {
   T value;
@@ -27,6 +27,9 @@ struct Argument {
   explicit Argument(Slot slot);
   T take() { return value; }
 };
+
+template <>
+Argument<std::optional<ScalarType>>::Argument(Slot slot);
 
 template <>
 struct Argument<Tensor> {

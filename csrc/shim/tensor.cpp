@@ -134,8 +134,8 @@ Tensor Tensor::to(DType dtype, Device device) && {
   return copy;
 }
 
-Tensor Tensor::contiguous_copy(ShapeRef sizes) const {
-  Tensor copy = empty(sizes, type_, device_);
+Tensor Tensor::copy(ShapeRef sizes, ShapeRef strides) const {
+  Tensor copy = empty(sizes, strides, type_, device_);
   check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/false));
   return copy;
 }

@@ -65,8 +65,9 @@ class Tensor {
   Tensor to(DType dtype, Device device) &&;
   Tensor to(DType dtype) && { return std::move(*this).to(dtype, device_); }
 
-  // A contiguous copy, broadcast to `sizes`.
-  Tensor contiguous_copy(ShapeRef sizes) const;
+  // A copy, broadcast to `sizes`.
+  Tensor copy(ShapeRef sizes, ShapeRef strides) const;
+  Tensor contiguous_copy(ShapeRef sizes) const { return copy(sizes, dense_strides(sizes, {})); }
 
   // The same memory, from the same first element. Autograd does not know of the connection.
   Tensor alias(ShapeRef sizes, ShapeRef strides) const;

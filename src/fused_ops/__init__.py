@@ -12,8 +12,10 @@ from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
 from fused_ops.linear._explain import explain
 from fused_ops.masked import broadcast_mask
-from fused_ops.patching import Fusion, PatchReport, patch, unpatch
+from fused_ops.norms import add_rms_norm, layer_norm, rms_norm
+from fused_ops.patching import Fusion, PatchReport, Refusal, patch, unpatch
 from fused_ops.reductions import gelu_sum
+from fused_ops.rotations import rotary, rotary_qk
 from fused_ops.welsch import welsch_loss
 
 _late_imports.import_after("torch.distributed.tensor", "fused_ops._dispatch.dtensor")
@@ -28,7 +30,9 @@ __all__ = [
     "Comparison",
     "Fusion",
     "PatchReport",
+    "Refusal",
     "act_mul",
+    "add_rms_norm",
     "broadcast_mask",
     "build_info",
     "compare",
@@ -38,11 +42,15 @@ __all__ = [
     "geglu",
     "gelu_sum",
     "glu",
+    "layer_norm",
     "linear_act_mul",
     "linear_glu",
     "nn",
     "patch",
     "reference",
+    "rms_norm",
+    "rotary",
+    "rotary_qk",
     "swiglu",
     "unpatch",
     "welsch_loss",

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from cases import BINARY_CASES, ELEMENTWISE_CASES, over_cases
+from cases import BINARY_CASES, IN_PLACE_CASES, over_cases
 from helpers import assert_same, result_and_grads
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
@@ -77,10 +77,11 @@ def test_func_transforms(device, case):
     assert_close(torch.func.functionalize(loss)(x), loss(x))
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_vmap(device, case, dim):
-    tensors = case.inputs(device, (4, 6, 2), torch.float64)
+    examples = [case.inputs(device, (4, 6), torch.float64) for _ in range(3)]
+    tensors = [torch.stack(each, dim) for each in zip(*examples, strict=True)]
 
     def looped(*tensors):
         return torch.stack(
@@ -141,7 +142,7 @@ def test_backward_twice(device, case):
     assert_same(grad, original)
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases([case for case in IN_PLACE_CASES if case.name != "add_rms_norm"])  # It saves the sum.
 def test_only_inputs_are_saved(device, case):
     arguments = case.arguments(*case.inputs(device, requires_grad=True))
     saved = []

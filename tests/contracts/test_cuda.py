@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cases import BINARY_CASES, ELEMENTWISE_CASES, over_cases
+from cases import BINARY_CASES, IN_PLACE_CASES, inputs_made_by, over_cases
 from helpers import assert_same, captured, result_and_grads
 
-from fused_ops import act_mul, geglu, linear_glu
+from fused_ops import act_mul, geglu, linear_glu, rms_norm, rotary
+from fused_ops._dispatch.operator import as_tuple
 
 LARGE = (2048, 4096)
 
@@ -72,14 +73,15 @@ def test_new_thread(gpu, case):
         assert_same(pool.submit(case, *tensors).result(), expected)
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 512:], lambda x: x.T])
 def test_inputs_are_read_in_place(gpu, case, view):
-    arguments = case.arguments(*(view(tensor) for tensor in case.inputs(gpu, (1024, 1024))))
+    tensors = inputs_made_by(case, lambda: view(torch.randn(1024, 1024, device=gpu)))
+    arguments = case.arguments(*tensors)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    result = case.op(*arguments)
-    assert torch.cuda.max_memory_allocated() - before < result.nbytes + arguments[0].nbytes / 8
+    returned = sum(result.nbytes for result in as_tuple(case.op(*arguments)))
+    assert torch.cuda.max_memory_allocated() - before < returned + arguments[0].nbytes / 8
 
 
 @over_cases()
@@ -117,6 +119,14 @@ def test_weight_on_another_device(gpu):
         linear_glu(x, weight, None, "gelu")
     with pytest.raises(ValueError, match="weight must be on cpu like x, but got cuda:0"):
         linear_glu(x.cpu(), weight.to(gpu), None, "gelu")
+
+
+def test_parameter_or_table_on_another_device(gpu):
+    x = torch.ones(2, 8, device=gpu)
+    with pytest.raises(ValueError, match="weight must be on cuda:0 like x, but got cpu"):
+        rms_norm(x, x[0].cpu())
+    with pytest.raises(ValueError, match="sin must be on cuda:0 like x, but got cpu"):
+        rotary(x, x, x.cpu())
 
 
 def test_out_of_memory(gpu):

@@ -77,6 +77,55 @@ BAD_CALLS = {
     "broadcast_mask: x must have at least one dimension, but got a scalar": (
         lambda x: ops.broadcast_mask(x[0, 0], x[0, 0] > 0)
     ),
+    f"rms_norm: x {FLOATS} torch.int64": lambda x: ops.rms_norm(x.long(), None),
+    f"rms_norm: weight {FLOATS} torch.int32": lambda x: ops.rms_norm(x, x[0].int()),
+    f"rms_norm: dtype {FLOATS} torch.int8": lambda x: ops.rms_norm(x, None, dtype=torch.int8),
+    "rms_norm: x must have at least one dimension, but got a scalar": (
+        lambda x: ops.rms_norm(x[0, 0], None)
+    ),
+    "rms_norm: x must have at most 16777216 features, but got 16777217": (
+        lambda x: ops.rms_norm(x[0, :1].expand(2**24 + 1), None)
+    ),
+    "rms_norm: weight must have shape [6], but got [4]": lambda x: ops.rms_norm(x, x[:, 0]),
+    "rms_norm: eps must be finite and not negative, but got -1e-06": (
+        lambda x: ops.rms_norm(x, None, -1e-6)
+    ),
+    "add_rms_norm: offset must be finite, but got nan": (
+        lambda x: ops.add_rms_norm(x, x, None, offset=math.nan)
+    ),
+    "add_rms_norm: x and residual must broadcast together, but got shapes [4, 6] and [3, 6]": (
+        lambda x: ops.add_rms_norm(x, x[:3], None)
+    ),
+    "layer_norm: bias must have shape [6], but got [1, 6]": lambda x: ops.layer_norm(
+        x, None, x[:1]
+    ),
+    "layer_norm: eps must be finite and not negative, but got nan": (
+        lambda x: ops.layer_norm(x, None, None, math.nan)
+    ),
+    "rotary: pairs must be one of 'halves', 'adjacent', but got 'even'": (
+        lambda x: ops.rotary(x, x, x, "even")
+    ),
+    "rotary: x must have an even number of features, but got 5": (
+        lambda x: ops.rotary(x[:, :5], x, x)
+    ),
+    **{
+        f"rotary: width must be even, and from 0 to the 6 features of x, but got {width}": (
+            lambda x, width=width: ops.rotary(x, x, x, width=width)
+        )
+        for width in (-2, 3, 8)
+    },
+    f"rotary: sin {FLOATS} torch.complex64": lambda x: ops.rotary(x, x, x.cfloat()),
+    "rotary: cos must end in 6 or 3 features, but got shape [4, 4]": (
+        lambda x: ops.rotary(x, x[:, :4], x)
+    ),
+    "rotary: sin must end in 6 features like cos, but got shape [4, 3]": (
+        lambda x: ops.rotary(x, x, x[:, :3])
+    ),
+    "rotary: cos must broadcast to x before the last dimension, but got shapes [4, 6] and [6]": (
+        lambda x: ops.rotary(x[0], x, x)
+    ),
+    "rotary_qk: cos must broadcast to k before the last dimension, but got shapes [4, 6] and "
+    "[1, 6]": lambda x: ops.rotary_qk(x, x[:1], x, x),
     f"linear_glu: activation must be one of {ACTIVATIONS}, but got 'swish'": (
         lambda x: ops.linear_glu(x, x, None, "swish")
     ),

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from cases import over_cases, permuted_inputs
+from cases import joined, over_cases, permuted_inputs
 from helpers import Call, assert_same, needs_torchscript, result_and_grads
 from torch.testing import assert_close
 
@@ -98,7 +98,7 @@ def test_script(device, case):
 
     def call(*tensors):  # A saved function loses its defaults.
         arguments = case.arguments(*tensors)
-        return loaded(*arguments, *defaults[len(arguments) :])
+        return joined(loaded(*arguments, *defaults[len(arguments) :]))
 
     for _ in range(3):  # The executor profiles, then optimises.
         tensors = case.inputs(device)

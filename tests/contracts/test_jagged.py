@@ -17,7 +17,7 @@ ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS]
 @pytest.mark.parametrize("shape", [(7, 16), (7, 3, 16)])
 def test_is_like_its_rows(device, case, shape):
     def nested(*tensors):
-        count = 1 if case in LINEAR_CASES else len(tensors)
+        count = 1 if case in LINEAR_CASES else sum(t.shape == shape for t in tensors)
         return [*(nested_tensor_from_jagged(t, offsets) for t in tensors[:count]), *tensors[count:]]
 
     def values(x, *others):
@@ -54,6 +54,17 @@ def test_transposed_broadcast_and_with_holes(device):
     )
     with pytest.raises(ValueError, match="welsch_loss: input is jagged"):
         fused_ops.welsch_loss(holed, scale)
+
+
+def test_rotary_with_each_examples_positions(device):
+    x = jagged(device, 2, 3)
+    cos, sin = (
+        nested_tensor_from_jagged(torch.randn(5, 1, 6, device=device), x.offsets()) for _ in "cs"
+    )
+    examples = zip(x.unbind(), cos.unbind(), sin.unbind(), strict=True)
+    assert_same(
+        fused_ops.rotary(x, cos, sin).unbind(), tuple(fused_ops.rotary(*e) for e in examples)
+    )
 
 
 def test_module(device):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import ELEMENTWISE_CASES, over_cases
+from cases import IN_PLACE_CASES, over_cases
 from helpers import assert_same, result_and_grads
 
 from fused_ops import (
@@ -18,7 +18,10 @@ from fused_ops import (
     gated_mlp,
     gelu_sum,
     glu,
+    layer_norm,
     reference,
+    rms_norm,
+    rotary,
     welsch_loss,
 )
 
@@ -58,6 +61,24 @@ def test_packed_over_2_31_outputs(gpu, gate, width):
 def test_act_mul_over_2_31_elements(gpu):
     gate, value = (torch.randn(2**31 + 77, dtype=torch.float16, device=gpu) for _ in "gv")
     assert_as_in_pieces(lambda g, v: act_mul(g, v, "silu"), [gate, value])
+
+
+def test_norms_over_2_31_elements(gpu):
+    x = torch.randn(2**19 + 77, 4096, dtype=torch.bfloat16, device=gpu)
+    assert_as_in_pieces(lambda x: rms_norm(x, None), [x])
+    x.zero_()[-1] = torch.tensor([1, -1], device=gpu).repeat(2048)
+    parameters = [x.new_ones(4096, dtype=torch.float32, requires_grad=True) for _ in "wb"]
+    result = layer_norm(x, *parameters, 2.0**-40)
+    weight_grad, bias_grad = torch.autograd.grad(result, parameters, torch.ones_like(x))
+    assert_same(result[-1], x[-1] + 1)
+    torch.testing.assert_close(weight_grad, x[-1].float())
+    assert (bias_grad == len(x)).all()
+
+
+def test_rotary_over_2_31_elements(gpu):
+    x = torch.randn(2**15 + 77, 64, 8, 128, dtype=torch.bfloat16, device=gpu).transpose(1, 2)
+    cos, sin = torch.randn(2, 64, 96, dtype=torch.bfloat16, device=gpu)
+    assert_as_in_pieces(lambda x: rotary(x, cos, sin, width=96), [x])
 
 
 @pytest.mark.parametrize(("width", "fused"), [(4096, True), (4098, False)])
@@ -112,7 +133,7 @@ def test_broadcast_mask_over_2_31_elements(gpu):
     assert_same(grad[-1], torch.where(mask, len(x), 1).to(x.dtype))
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 def test_offsets_over_2_32(device, case):
     # On the CPU, memory that is never touched costs nothing.
     storage = torch.empty(2**32 + 256, dtype=torch.bfloat16, device=device)

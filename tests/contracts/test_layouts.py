@@ -1,8 +1,10 @@
 """Any shape, stride, offset and alignment. `make sanitize` runs these under compute-sanitizer."""
 
+from functools import partial
+
 import pytest
 import torch
-from cases import BINARY_CASES, ELEMENTWISE_CASES, over_cases, reference
+from cases import BINARY_CASES, IN_PLACE_CASES, inputs_made_by, over_cases, reference
 from helpers import assert_same, over_dtypes, result_and_grads, significant_strides
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -51,14 +53,15 @@ def assert_as_contiguous(case, tensors, grad=None):
     return actual[0]
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 @over_dtypes()
 def test_every_layout(device, case, dtype):
     for layout in LAYOUTS:
         print(layout)  # Shown if it fails.
-        tensors = [make(layout, dtype, device) for _ in range(len(case.tensors))]
-        result = assert_as_contiguous(case, tensors)
-        meta = case(*(make(layout, dtype, "meta") for _ in tensors))
+        result = assert_as_contiguous(
+            case, inputs_made_by(case, partial(make, layout, dtype, device))
+        )
+        meta = case(*inputs_made_by(case, partial(make, layout, dtype, "meta")))
         assert (meta.shape, meta.dtype) == (result.shape, result.dtype)
         assert significant_strides(meta) == significant_strides(result)
 
@@ -75,7 +78,7 @@ def test_inputs_laid_out_differently(device, case, dtype):
             assert_as_contiguous(case, [other, x])
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 @over_dtypes([torch.bfloat16, torch.float32])
 def test_strided_gradient(device, case, dtype):
     tensors = case.inputs(device, dtype=dtype)
@@ -85,13 +88,13 @@ def test_strided_gradient(device, case, dtype):
         assert_as_contiguous(case, tensors, grad)
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 def test_long_ragged_row(device, case):
     assert_as_contiguous(case, case.inputs(device, (2**22 + 6,), torch.bfloat16))
 
 
-@over_cases(ELEMENTWISE_CASES)
+@over_cases(IN_PLACE_CASES)
 def test_lazily_negated_input(device, case):
     x = torch.randn(4, 8, dtype=torch.complex64, device=device).conj().imag
     assert x.is_neg()
-    assert_as_contiguous(case, [x] * len(case.tensors))
+    assert_as_contiguous(case, inputs_made_by(case, lambda: x))

@@ -5,11 +5,21 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from bounds import assert_gradient, check_broadcast_mask, check_gelu_sum, check_welsch
+from bounds import (
+    assert_gradient,
+    check_add_rms_norm,
+    check_broadcast_mask,
+    check_gelu_sum,
+    check_layer_norm,
+    check_rms_norm,
+    check_rotary,
+    check_welsch,
+)
 from helpers import FLOATS, result_and_grads, significant_strides
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import fused_ops
 from fused_ops import act_mul, broadcast_mask, gelu_sum, glu, reference, welsch_loss
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -136,3 +146,46 @@ def test_broadcast_mask(device, data):
     mask = strided(data, broadcastable(data, shape[1:]), torch.bool, device)
     arguments = x, mask, data.draw(st.integers(-shape[0], shape[0] - 1))
     assert_fake_agrees(check_broadcast_mask(*arguments), broadcast_mask, *arguments)
+
+
+@seeded
+@given(st.data(), st.sampled_from([0.0, 1.0]), st.none() | dtypes)
+def test_norms(device, data, offset, result_dtype):
+    shape, dtype = data.draw(shapes(min_rank=1)), data.draw(dtypes)
+
+    def new(shape):
+        return strided(data, shape, data.draw(st.just(dtype) | dtypes), device)
+
+    x, grad = (strided(data, shape, dtype, device) for _ in "xg")
+    weight, bias = (new(shape[-1:]) if data.draw(st.booleans()) else None for _ in "wb")
+    arguments = x, weight, 1e-3, offset, result_dtype
+    assert_fake_agrees(check_rms_norm(*arguments), fused_ops.rms_norm, *arguments)
+    arguments = x, weight, bias, 1e-3
+    assert_fake_agrees(check_layer_norm(*arguments, grad), fused_ops.layer_norm, *arguments)
+
+    terms = data.draw(st.permutations([x, new(broadcastable(data, shape) or [1])]))
+    arguments = *terms, weight, 1e-3, offset
+    result = check_add_rms_norm(*arguments)
+    assert_fake_agrees(result, lambda *args: fused_ops.add_rms_norm(*args)[0], *arguments)
+
+    backward = torch.ops.fused_ops._norm_backward
+    needs = [data.draw(st.booleans()) for _ in "xwb"]
+    arguments = grad, None, x, weight, bias, 1e-3, 0.0, True, *needs
+    for i, each in enumerate(backward(*arguments)):
+        assert_fake_agrees(each, lambda *args, i=i: backward(*args)[i], *arguments)
+
+
+@seeded
+@given(st.data(), st.sampled_from(["halves", "adjacent"]), st.sampled_from([1, 2]))
+def test_rotary(device, data, pairs, members):
+    *leading, half = data.draw(shapes(min_rank=1))
+    rest, dtype = data.draw(st.sampled_from([0, 0, 3, 8])), data.draw(dtypes)
+    q, k = (strided(data, [*leading, 2 * half + rest], dtype, device) for _ in "qk")
+    table_dtype = data.draw(st.just(dtype) | dtypes)
+    cos, sin = (
+        strided(data, [*broadcastable(data, leading), members * half], table_dtype, device)
+        for _ in "cs"
+    )
+    options = cos, sin, pairs, 2 * half if rest else None
+    for x, result in zip((q, k), check_rotary([q, k], *options), strict=True):
+        assert_fake_agrees(result, fused_ops.rotary, x, *options)

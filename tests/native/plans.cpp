@@ -4,6 +4,7 @@
 
 #include "core/indexer.h"
 #include "core/map_plan.h"
+#include "core/row_plan.h"
 #include "core/sum_plan.h"
 #include "expect.h"
 
@@ -129,6 +130,22 @@ void check_random_sum() {
   EXPECT(grid.splits > 60000 || grid.steps_per_split <= 16 * shape.batch * grid.lanes);
 }
 
+void check_random_rows() {
+  const RowShape shape{int64_t(1 + generator() % (uint64_t{1} << generator() % 31)),
+                       int64_t(1 + generator() % (uint64_t{1} << generator() % 25)), 4,
+                       int(pick({128, 512})), 512};
+  const RowGrid with_columns = plan_rows_and_columns(shape, pick({16, 132}));
+  for (const RowGrid& grid : {plan_rows(shape), with_columns}) {
+    const int threads = grid.lanes * grid.rows_in_block;
+    EXPECT(threads % kWarpSize == 0 && threads <= shape.most_threads);
+    EXPECT(grid.lanes % kWarpSize == 0 || std::has_single_bit(unsigned(grid.lanes)));
+    EXPECT(int64_t{grid.lanes} * grid.segments * shape.packs_in_thread >= shape.packs);
+    EXPECT(grid.segments == 1 || (grid.rows_in_block == 1 && grid.segments <= 65535));
+    EXPECT(grid.blocks > 0 && grid.blocks <= shape.rows && grid.blocks < int64_t{1} << 31);
+  }
+  EXPECT(with_columns.blocks * with_columns.rows_in_block * kMostRowsInTurn >= shape.rows);
+}
+
 template <class Index>
 void check_divider() {
   constexpr Index kLargest = Index(-1) / 2;
@@ -166,6 +183,7 @@ int main() {
   check_small_vector();
   for (int i = 0; i < 3000; ++i) check_random_layout();
   for (int i = 0; i < 100000; ++i) check_random_sum();
+  for (int i = 0; i < 100000; ++i) check_random_rows();
   check_huge_row();
   check_pairs();
   check_divider<uint32_t>();

@@ -114,8 +114,8 @@ def test_few_rows(gpu, case, dtype):
         pytest.skip("needs Ampere or later")
     generator, errors = random.Random(0), 0
     for rows in range(1, 17):
-        features = 8 * generator.randint(5, 600)
         width = generator.choice([1, 8]) * generator.randint(80, 300)
+        features = 8 * generator.randint(5, min(600, 2 * width))
         call, (x, *parameters) = sized(case, (rows, features, width), gpu, dtype)
         assert paths(call, [x, *parameters]).forward.fused
         errors += squared_errors(call, [x, *parameters])

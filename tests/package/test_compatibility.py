@@ -30,6 +30,15 @@ SCHEMAS = [
     "gated_mlp(Tensor x, Tensor gate_weight, Tensor value_weight, Tensor out_weight, "
     "str activation, Tensor? gate_bias=None, Tensor? value_bias=None, Tensor? out_bias=None) "
     "-> Tensor",
+    "rms_norm(Tensor x, Tensor? weight, float eps=9.9999999999999995e-07, float offset=0., "
+    "ScalarType? dtype=None) -> Tensor",
+    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps=9.9999999999999995e-07, "
+    "float offset=0.) -> (Tensor, Tensor)",
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps=1.0000000000000001e-05) "
+    "-> Tensor",
+    'rotary(Tensor x, Tensor cos, Tensor sin, str pairs="halves", int? width=None) -> Tensor',
+    'rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, str pairs="halves", int? width=None) '
+    "-> (Tensor, Tensor)",
     # A warm Inductor cache calls these by name after an upgrade.
     "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
     "float offset) -> Tensor",
@@ -51,6 +60,12 @@ SCHEMAS = [
     "_gated_mlp_last_layer(Tensor product, Tensor out_weight, Tensor? out_bias) -> Tensor",
     "_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, "
     "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
+    "_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor? bias, "
+    "float eps, float offset, bool is_centred, bool needs_x, bool needs_weight, bool needs_bias) "
+    "-> (Tensor, Tensor, Tensor)",
+    "_rotary_backward(Tensor grad, Tensor cos, Tensor sin, str pairs, int? width) -> Tensor",
+    "_rotary_qk_backward(Tensor q_grad, Tensor k_grad, Tensor cos, Tensor sin, str pairs, "
+    "int? width) -> (Tensor, Tensor)",
 ]
 
 

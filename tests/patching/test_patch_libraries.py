@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -84,6 +86,7 @@ MODELS = {
         "linear_act_mul",
     ),
 }
+ROWS = {"rms_norm", "rotary_qk"}
 
 
 def build(kind="llama", **options):
@@ -122,7 +125,9 @@ def test_model(device, kind):
     patched = copy.deepcopy(original)
     report = patch(patched)
     assert (len(report.patched), report.skipped) == (2, {})
-    assert operators_in_same_step(patched, original) == {MODELS[kind][2]}
+    assert not report.refusals
+    others = {"t5": {"rms_norm"}, "modernbert": {"rotary_qk"}}.get(kind, ROWS)
+    assert operators_in_same_step(patched, original) == {MODELS[kind][2], *others}
     for model in (patched, original):
         model.gradient_checkpointing_enable()
     assert operators_in_same_step(patched, original)
@@ -155,7 +160,10 @@ def test_t5_keeps_its_float32_output_layer(tmp_path):
     )
     assert original.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
     patch(patched)
-    assert operators_in_same_step(patched, original, tolerance=0.02) == {"linear_act_mul"}
+    assert operators_in_same_step(patched, original, tolerance=0.02) == {
+        "linear_act_mul",
+        "rms_norm",
+    }
 
 
 def test_save_pretrained(tmp_path):
@@ -183,9 +191,9 @@ def test_lora(patch_first):
         patch(patched)
     patched, original = adapt(patched), adapt(original)
     assert len(patch(patched).patched) == 2
-    assert operators_in_same_step(patched, original) == {"act_mul"}
+    assert operators_in_same_step(patched, original) == {"act_mul", *ROWS}
     merged = [model.merge_and_unload().requires_grad_() for model in (patched, original)]
-    assert operators_in_same_step(*merged) == {"gated_mlp"}
+    assert operators_in_same_step(*merged) == {"gated_mlp", *ROWS}
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
@@ -207,7 +215,7 @@ def test_offloading(tmp_path, patch_first):
     assert len(patch(model).patched) == 2
     with CalledOperators() as called:
         assert_near([model(tokens).logits], [expected])
-    assert called.names == {"act_mul"}  # accelerate wraps every layer.
+    assert called.names == {"act_mul", *ROWS}  # accelerate wraps every layer.
     unpatch(model)
     assert_same(model(tokens).logits, expected)
 
@@ -237,3 +245,101 @@ def test_every_gated_block_of_transformers():
     built = operators.total() + sum(map(len, skipped.values()))
     assert operators.total() >= 0.9 * built
     assert built > 9 * len(unbuilt)
+
+
+def test_every_norm_and_rotary_function_of_transformers():
+    from transformers_rows import sweep_norms, sweep_rotary
+
+    for found, share in ((sweep_norms(), 0.9), (sweep_rotary(), 0.85)):
+        assert len(found["patched"]) >= share * sum(map(len, found.values()))
+
+
+def test_other_models_and_the_library_stay_as_they_are():
+    model, other = build(), build()
+    names = vars(sys.modules[type(model).__module__])
+    before = dict(names), [dict(vars(type(module))) for module in other.modules()]
+    patch(model)
+    assert (names, [dict(vars(type(module))) for module in other.modules()]) == before
+    with CalledOperators() as called:
+        step(other)
+    assert not called.names
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "modernbert"])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_bfloat16_is_no_further_from_float64(device, kind, mixed):
+    original = build(kind).to(device, torch.bfloat16).eval()
+    exact = step(copy.deepcopy(original).double())
+    patched = copy.deepcopy(original.float() if mixed else original)
+    patch(patched)
+
+    def error(model):
+        with torch.autocast(device, torch.bfloat16, enabled=mixed):
+            pairs = zip(step(model), exact, strict=True)
+        return sum((got - want).norm() / want.norm() for got, want in pairs)
+
+    assert error(patched) <= 1.15 * error(original)
+
+
+@torch.no_grad()
+def test_generation_with_a_cache(device):
+    original, prompt = build("gemma3_text").to(device).eval(), torch.randint(1, 64, (2, 5))
+    patched = pickle.loads(pickle.dumps(original))
+    patch(patched)
+    expected = original.generate(prompt.to(device), max_new_tokens=8, do_sample=False)
+    for model in (patched, pickle.loads(pickle.dumps(patched))):
+        with CalledOperators() as called:
+            assert_same(
+                model.generate(prompt.to(device), max_new_tokens=8, do_sample=False), expected
+            )
+        assert called.names > ROWS
+
+
+def test_a_kernel_from_the_hub_stays():
+    model = build()
+    if not (twins := vars(model.model.layers[0].self_attn).get("_kernel_funcs")):
+        pytest.skip("needs transformers with the kernels package")
+    patch(model)
+    calls = []
+    for twin in twins.values():
+        twin.forward = types.MethodType(lambda _, q, k, *rest: calls.append(q) or (q, k), twin)
+    with CalledOperators() as called:
+        step(model)
+    assert (len(calls), called.operators().count("rotary_qk")) == (1, 1)
+
+
+def test_flux(device):
+    """Its rotation is called by a processor, which is no module."""
+    diffusers = pytest.importorskip("diffusers")
+    original = diffusers.FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=8,
+        pooled_projection_dim=8,
+        axes_dims_rope=(4, 4, 8),
+    ).to(device)
+    patched = copy.deepcopy(original)
+    processors = patched.attn_processors
+    assert [f.operator for f in patch(patched, only="rotary").fusions] == ["rotary"] * 2
+    assert patched.attn_processors == processors
+    assert {type(each) for each in processors.values()} == {
+        type(original.transformer_blocks[0].attn.processor)
+    }
+    x, *rest = (
+        torch.randn(s, device=device) for s in [(2, 6, 4), (2, 3, 8), (2, 8), 2, (6, 3), (3, 3)]
+    )
+    with CalledOperators() as called:
+        actual = run(patched, x, *rest, return_dict=False)
+    assert called.operators() == ["rotary"] * 4
+    assert_near(actual, run(original, x, *rest, return_dict=False))
+
+
+@pytest.mark.parametrize("options", [{}, {"elementwise_affine": False}, {"bias": True}])
+def test_rms_norm_of_diffusers(device, options):
+    original = pytest.importorskip("diffusers.models.normalization").RMSNorm(8, 1e-6, **options)
+    patched, x = copy.deepcopy(original.to(device)), torch.randn(3, 8, device=device)
+    patch(patched)
+    assert operators_in_same_call(patched, original, x) == {"rms_norm"}

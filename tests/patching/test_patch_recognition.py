@@ -359,3 +359,19 @@ def test_compiles_whole(name):
     x = torch.randn(3, 5, 8, dtype=torch.float64)
     torch.testing.assert_close(run(patched, x), run(original, x))
     assert f"fused_ops.{operator}." in str(graphs[0].graph)
+
+
+def test_spread_sizes_go_only_straight_into_a_view():
+    def straight(s, x):
+        return s.out(s.act(s.a(x)) * s.b(x)).view(*x.shape[:-1], 2, 4)
+
+    def indexed(s, x):
+        sizes = (*x.shape[:-1], 2, 4)
+        return s.out(s.act(s.a(x)) * s.b(x)).view(*sizes) * sizes[1]
+
+    def bound(s, x):
+        return s.out(s.act(s.a(x)) * s.b(x)) * (lambda a, b, c=7: b)(*x.shape[:-1], 2)
+
+    for forward, operators in ((straight, {"gated_mlp"}), (indexed, set()), (bound, set())):
+        patch(patched := copy.deepcopy(original := block(forward)))
+        assert operators_in_same_call(patched, original) == operators

@@ -39,6 +39,7 @@ def run(module, x, *args, **kwargs):
     x = x.detach().requires_grad_()
     given = x.clone()
     result = module(given, *args, **kwargs)
+    result = result[0] if isinstance(result, tuple) else result
     leaves = [x, *(p for p in module.parameters() if p.requires_grad)]
     return result, given, *torch.autograd.grad(result.sin().sum(), leaves, materialize_grads=True)
 

@@ -1,9 +1,11 @@
-"""Runs an operator that sums, forward and backward, and holds it to the oracle's bound."""
+"""Runs an operator, forward and backward, and holds it to the oracle's bound."""
 
 import oracle
 import torch
 
+import fused_ops
 from fused_ops import broadcast_mask, gelu_sum, welsch_loss
+from fused_ops._dispatch.operator import as_tuple
 
 
 def _run(function, *tensors):
@@ -54,3 +56,79 @@ def check_broadcast_mask(x, mask, src=0):
     exact.slack[src] = torch.where(mask, sums.slack, 0)
     oracle.assert_within_bound(x_grad, exact)
     return result
+
+
+def _leaves(*tensors):
+    return [None if tensor is None else tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def _assert_sum(parameter, terms, arithmetic):
+    if parameter is not None:
+        dtype = min(arithmetic, parameter.dtype, key=lambda each: each.itemsize)
+        exact = oracle.summed(terms, dtype, lambda t: t.sum_to_size(parameter.shape))
+        oracle.assert_within_bound(parameter.grad, exact)
+
+
+def _like(result, grad):
+    return torch.randn_like(result) if grad is None else grad
+
+
+def check_rms_norm(x, weight, eps=1e-6, offset=0.0, dtype=None, grad=None):
+    x, weight = _leaves(x, weight)
+    result = fused_ops.rms_norm(x, weight, eps, offset, dtype)
+    assert result.dtype == (dtype or x.dtype)
+    result.backward(grad := _like(result, grad))
+    exact = oracle.norm(x, weight, None, grad, eps, offset)
+    oracle.assert_within_bound(result, exact[0])
+    oracle.assert_within_bound(x.grad, exact[1])
+    _assert_sum(weight, exact[2], torch.promote_types(x.dtype, result.dtype))
+    return result
+
+
+def check_add_rms_norm(x, residual, weight, eps=1e-6, offset=0.0):
+    x, residual, weight = _leaves(x, residual, weight)
+    result, total = fused_ops.add_rms_norm(x, residual, weight, eps, offset)
+    assert torch.equal(total, x + residual)
+    assert result.dtype == total.dtype == (x + residual).dtype
+    grads = torch.randn_like(result), torch.randn_like(total)
+    torch.autograd.backward((result, total), grads)
+    exact = oracle.norm(total, weight, None, grads[0], eps, offset, sum_grad=grads[1])
+    oracle.assert_within_bound(result, exact[0])
+    rounded = oracle.Exact(
+        exact[1].value, exact[1].slack + oracle.half_ulp(exact[1].value, total.dtype)
+    )
+    for term in (x, residual):
+        if (term.shape, term.dtype) == (total.shape, total.dtype):
+            oracle.assert_within_bound(term.grad, exact[1])
+        else:  # Autograd casts and sums the sum's gradient, as for `x + residual`.
+            _assert_sum(term, rounded, total.dtype)
+    _assert_sum(weight, exact[2], total.dtype)
+    return result
+
+
+def check_layer_norm(x, weight, bias, eps=1e-5, grad=None):
+    x, weight, bias = _leaves(x, weight, bias)
+    result = fused_ops.layer_norm(x, weight, bias, eps)
+    assert result.dtype == x.dtype
+    result.backward(grad := _like(result, grad))
+    exact = oracle.norm(x, weight, bias, grad, eps, centred=True)
+    oracle.assert_within_bound(result, exact[0])
+    oracle.assert_within_bound(x.grad, exact[1])
+    _assert_sum(weight, exact[2], x.dtype)
+    _assert_sum(bias, exact[3], x.dtype)
+    return result
+
+
+def check_rotary(tensors, cos, sin, pairs="halves", width=None):
+    """`rotary` of one tensor, or `rotary_qk` of two, with tables that need no gradient."""
+    tensors = _leaves(*tensors)
+    function = fused_ops.rotary if len(tensors) == 1 else fused_ops.rotary_qk
+    results = as_tuple(function(*tensors, cos, sin, pairs, width))
+    grads = [torch.randn_like(result) for result in results]
+    torch.autograd.backward(results, grads)
+    for x, result, grad in zip(tensors, results, grads, strict=True):
+        exact = oracle.rotary(x, cos, sin, grad, pairs, width)
+        assert result.dtype == x.dtype
+        oracle.assert_within_bound(result, exact[0])
+        oracle.assert_within_bound(x.grad, exact[1])
+    return results

@@ -106,6 +106,60 @@ def welsch(input, target, grad, beta, dtype):
     )
 
 
+def norm(x, weight, bias, grad, epsilon, offset=0.0, centred=False, sum_grad=None):
+    """The result, the input's gradient, and the terms of the weight's and the bias's."""
+    arithmetic = torch.promote_types(torch.promote_types(x.dtype, grad.dtype), torch.float32)
+    is_double = all(t is None or t.dtype == torch.float64 for t in (x, weight, bias, grad))
+    tolerance, x, grad = 1e-12 if is_double else 32 * 2.0**-24, x.double(), grad.double()
+    weight = x.new_ones(()) if weight is None else weight.to(arithmetic).double() + offset
+    bias = x.new_zeros(()) if bias is None else bias.double()
+    sum_grad = x.new_zeros(()) if sum_grad is None else sum_grad.double()
+
+    def mean(t):
+        return t.mean(-1, keepdim=True)
+
+    for _ in range(2 * centred):
+        x = x - mean(x)
+    scale = (mean(x * x) + epsilon) ** -0.5
+    unit, pulled = x * scale, grad * weight
+    x_grad = scale * (pulled - centred * mean(pulled) - unit * mean(pulled * unit)) + sum_grad
+    size, pull = unit.abs() + centred, pulled.abs()
+    x_grad_size = scale * (pull + centred * mean(pull) + size * mean(pull * size)) + sum_grad.abs()
+    slack = floor(weight, grad, scale)
+    return (
+        Exact(unit * weight + bias, tolerance * (size * weight.abs() + bias.abs()) + slack),
+        Exact(x_grad, tolerance * x_grad_size + slack),
+        Exact(grad * unit, tolerance * grad.abs() * size + slack),
+        Exact(grad, torch.zeros_like(grad)),
+    )
+
+
+def rotary(x, cos, sin, grad, pairs, width):
+    """The result, the input's gradient, and the terms of the tables', feature by feature."""
+    tolerance = 1e-12 if x.dtype == torch.float64 else 4 * 2.0**-24
+    index = torch.arange(x.shape[-1] if width is None else width, device=x.device)
+    width, half = len(index), max(len(index) // 2, 1)
+    partner, pair = (
+        (index ^ 1, index // 2) if pairs == "adjacent" else (index.roll(half), index % half)
+    )
+    sign = (index - partner).sign()
+    x, cos, sin, grad = (t.double() for t in (x, cos, sin, grad))
+    if cos.shape[-1] != width:
+        cos, sin = cos[..., pair], sin[..., pair]
+
+    def exact(first, second, whole):
+        rest = whole[..., width:]
+        slack = tolerance * (first.abs() + second.abs()) + 1e-35
+        return Exact(torch.cat([first + second, rest], -1), torch.cat([slack, 0 * rest], -1))
+
+    turned, g = sign * x[..., partner], grad[..., index]
+    return (
+        exact(x[..., index] * cos, turned * sin, x),
+        exact(g * cos, (g * sign * sin)[..., partner], grad),
+        *(Exact(g * t, tolerance * (g * t).abs() + 1e-35) for t in (x[..., index], turned)),
+    )
+
+
 def finite_values(dtype, device):
     """Every finite 16-bit value; for wider types, a dense sweep and a sample of all magnitudes."""
     if dtype.itemsize == 2:

@@ -5,7 +5,7 @@ import resource
 import sys
 from pathlib import Path
 
-from cases import CASES
+from cases import CASES, joined
 
 from fused_ops import glu
 
@@ -22,7 +22,7 @@ def call(times, device):
         for _ in range(times // len(CASES) // 100 + 1):
             for _ in range(99):
                 op(*plain)
-            op(*trained).sum().backward()
+            joined(op(*trained)).sum().backward()
             with contextlib.suppress(ValueError):
                 glu(plain[0], "no such activation" * 20)
 

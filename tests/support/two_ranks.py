@@ -87,6 +87,16 @@ def nothing_is_sent_needlessly(mesh):
         (fused_ops.gelu_sum, [x], [rows], Partial()),
         (fused_ops.gelu_sum, [x], [columns], rows),
         (fused_ops.broadcast_mask, [x, x[0] > 0], [columns, WHOLE], columns),
+        (fused_ops.rms_norm, [x, x[0, 0]], [columns, WHOLE], columns),  # Sequence parallel.
+        (fused_ops.layer_norm, [x, x[0, 0], x[0, 1]], [rows, WHOLE, WHOLE], rows),
+        (fused_ops.rotary, [x, x[0], x[1]], [rows, WHOLE, WHOLE], rows),  # Head parallel.
+        (fused_ops.rotary, [x, x[0], x[1]], [columns, WHOLE, rows], columns),
+        (
+            lambda *tensors: fused_ops.rotary_qk(*tensors)[1],
+            [x, x[:1], x[0], x[1]],
+            [rows, WHOLE, WHOLE, WHOLE],
+            WHOLE,
+        ),
         (mlp, tensors, [rows, *[WHOLE] * 5], rows),
         (mlp, tensors, [WHOLE, rows, rows, columns, rows, rows], Partial()),
     ]:

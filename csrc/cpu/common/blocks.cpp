@@ -11,19 +11,6 @@ namespace {
 // Rows of this length fill the vector units well enough to get blocks of their own.
 constexpr int kLongRun = 256;
 
-// Calls move(i, offset) for i below `count`. The common strides get vector code of their own.
-template <class Move>
-void for_each_offset(int count, int64_t stride, Move move) {
-  const auto run = [&](int64_t step) {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < count; ++i) move(i, i * step);
-  };
-  if (stride == 1) return run(1);
-  if (stride == 2) return run(2);
-  if (stride == 0) return run(0);
-  run(stride);
-}
-
 template <class R>
 double total_of(const R* values, int count) {
   double total = 0;

@@ -1,6 +1,8 @@
 // Compiles a loop once for each instruction set, and runs the best one that the CPU has.
 #pragma once
 
+#include <cstdint>
+
 namespace fused_ops::cpu {
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
@@ -28,6 +30,19 @@ void vectorised(const Body& body) {
   if (isa() == Isa::kAvx2) return with_avx2(body);
 #endif
   body();
+}
+
+// Calls move(i, offset) for i below `count`. The common strides get vector code of their own.
+template <class Move>
+void for_each_offset(int count, int64_t stride, Move move) {
+  const auto run = [&](int64_t step) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < count; ++i) move(i, i * step);
+  };
+  if (stride == 1) return run(1);
+  if (stride == 2) return run(2);
+  if (stride == 0) return run(0);
+  run(stride);
 }
 
 }  // namespace fused_ops::cpu

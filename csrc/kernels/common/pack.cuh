@@ -106,6 +106,14 @@ struct Pack<Uniform<T>, kWidth> {
   __device__ __forceinline__ auto get(int) const { return one.get(0); }
 };
 
+template <class R, class T, int kWidth>
+__device__ __forceinline__ Array<R, kWidth> widened(const Pack<T, kWidth>& pack) {
+  Array<R, kWidth> values;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) values[i] = pack.get(i);
+  return values;
+}
+
 // Moving a pack as a built-in type keeps the compiler from splitting the access.
 template <int kBytes>
 using Bits = std::conditional_t<
@@ -117,9 +125,21 @@ using Bits = std::conditional_t<
 template <int kWidth, class T>
 __device__ __forceinline__ Pack<T, kWidth> load_pack(const T* address) {
   Pack<T, kWidth> pack;
-  const auto bits = *reinterpret_cast<const Bits<sizeof(pack)>*>(address);
-  memcpy(&pack, &bits, sizeof(pack));
+  constexpr int kBytes = sizeof(pack) > kPackBytes ? kPackBytes : sizeof(pack);
+  Bits<kBytes> bits[sizeof(pack) / kBytes];
+#pragma unroll
+  for (int i = 0; i < sizeof(pack) / kBytes; ++i) {
+    bits[i] = reinterpret_cast<const Bits<kBytes>*>(address)[i];
+  }
+  memcpy(&pack, bits, sizeof(pack));
   return pack;
+}
+
+template <class T, int kWidth>
+__device__ __forceinline__ void store_pack(T* address, const Pack<T, kWidth>& pack) {
+  Bits<sizeof(pack)> bits;
+  memcpy(&bits, &pack, sizeof(pack));
+  *reinterpret_cast<decltype(bits)*>(address) = bits;
 }
 
 template <int kWidth, class T, class Make>
@@ -129,9 +149,7 @@ __device__ __forceinline__ void store_pack(T* address, Make make) {
   for (int first = 0; first < kWidth; first += kAtOnce) {
     Pack<T, kAtOnce> pack;
     pack.fill([&](int i) { return make(first + i); });
-    Bits<sizeof(pack)> bits;
-    memcpy(&bits, &pack, sizeof(pack));
-    *reinterpret_cast<decltype(bits)*>(address + first) = bits;
+    store_pack(address + first, pack);
   }
 }
 

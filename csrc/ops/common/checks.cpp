@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/row_plan.h"
+
 namespace fused_ops {
 
 std::string describe(ShapeRef sizes) {
@@ -33,14 +35,33 @@ int64_t Checks::index(const char* name, int64_t index, int64_t count) const {
 }
 
 void Checks::floating(const char* name, const Tensor& tensor) const {
-  if (!is_floating(tensor.dtype())) {
-    fail(name, " must be float16, bfloat16, float32 or float64, but got ",
-         tensor.scalar_type().name());
+  if (!is_floating(tensor.dtype())) floating(name, tensor.scalar_type());
+}
+
+void Checks::floating(const char* name, ScalarType type) const {
+  if (!is_floating(type.dtype())) {
+    fail(name, " must be float16, bfloat16, float32 or float64, but got ", type.name());
   }
 }
 
 void Checks::has_dimensions(const char* name, const Tensor& tensor) const {
   if (tensor.rank() == 0) fail(name, " must have at least one dimension, but got a scalar");
+}
+
+void Checks::rows(const char* name, const Tensor& tensor) const {
+  floating(name, tensor);
+  has_dimensions(name, tensor);
+  if (tensor.sizes().back() > kWidestRow) {
+    fail(name, " must have at most ", kWidestRow, " features, but got ", tensor.sizes().back());
+  }
+}
+
+void Checks::same_device(const char* name, const Tensor& tensor, const char* model_name,
+                         Device device) const {
+  if (tensor.device() != device) {
+    fail(name, " must be on ", device.name(), " like ", model_name, ", but got ",
+         tensor.device().name());
+  }
 }
 
 void Checks::gradient(const Tensor& grad, ShapeRef sizes, Device device) const {

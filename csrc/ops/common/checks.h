@@ -36,7 +36,14 @@ class Checks {
   int64_t index(const char* name, int64_t index, int64_t count) const;
 
   void floating(const char* name, const Tensor& tensor) const;
+  void floating(const char* name, ScalarType type) const;
   void has_dimensions(const char* name, const Tensor& tensor) const;
+
+  // For a tensor whose rows a kernel takes whole.
+  void rows(const char* name, const Tensor& tensor) const;
+
+  void same_device(const char* name, const Tensor& tensor, const char* model_name,
+                   Device device) const;
 
   // For the backward operators: `grad` belongs to a result with these sizes on this device.
   void gradient(const Tensor& grad, ShapeRef sizes, Device device) const;

@@ -64,13 +64,15 @@ def batch_first(
     elif min(ranks) == 0:
         dtype = a.dtype if ranks[0] else b.dtype
 
-    def align(x: Tensor, dim: int | None) -> Tensor:
-        if dim is None:
-            return x
-        x = x.movedim(dim, 0)
-        return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
+    return align_batch(a, a_dim, rank), align_batch(b, b_dim, rank), dtype
 
-    return align(a, a_dim), align(b, b_dim), dtype
+
+def align_batch(x: Tensor, dim: int | None, rank: int) -> Tensor:
+    """A view that broadcasts with a batch, first, of examples that have this rank."""
+    if dim is None:
+        return x
+    x = x.movedim(dim, 0)
+    return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
 
 
 def sharding(keeps_shape: bool = True, **tensors: Tensor) -> Rule:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fused_ops._dispatch.layout import holds
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+WIDEST_ROW = 2**24
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
@@ -42,21 +43,33 @@ class Checks:
 
     def floating(self, name: str, tensor: Tensor) -> None:
         self.dense(name, tensor)
-        if tensor.dtype not in FLOAT_DTYPES:
-            self.fail(
-                f"{name} must be float16, bfloat16, float32 or float64, but got {tensor.dtype}"
-            )
+        self.floating_dtype(name, tensor.dtype)
+
+    def floating_dtype(self, name: str, dtype: torch.dtype) -> None:
+        if dtype not in FLOAT_DTYPES:
+            self.fail(f"{name} must be float16, bfloat16, float32 or float64, but got {dtype}")
 
     def has_dimensions(self, name: str, tensor: Tensor) -> None:
         if tensor.dim() == 0:
             self.fail(f"{name} must have at least one dimension, but got a scalar")
 
+    def rows(self, name: str, tensor: Tensor) -> None:
+        """For a tensor whose rows a kernel takes whole."""
+        self.floating(name, tensor)
+        self.has_dimensions(name, tensor)
+        if holds(tensor.shape[-1] > WIDEST_ROW):
+            self.fail(f"{name} must have at most {WIDEST_ROW} features, but got {tensor.shape[-1]}")
+
+    def same_device(self, name: str, tensor: Tensor, model_name: str, model: Tensor) -> None:
+        if tensor.device != model.device:
+            where = f"{model.device} like {model_name}"
+            self.fail(f"{name} must be on {where}, but got {tensor.device}")
+
     def like_x(self, name: str, tensor: Tensor, x: Tensor) -> None:
         self.dense(name, tensor)
         if tensor.dtype != x.dtype:
             self.fail(f"{name} must be {x.dtype} like x, but got {tensor.dtype}")
-        if tensor.device != x.device:
-            self.fail(f"{name} must be on {x.device} like x, but got {tensor.device}")
+        self.same_device(name, tensor, "x", x)
 
     def broadcast(self, first_name: str, first: Tensor, second_name: str, second: Tensor) -> None:
         """Two floating-point tensors that broadcast together."""

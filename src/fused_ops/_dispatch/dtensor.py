@@ -44,6 +44,8 @@ def _run(operator: Operator, *given: Any) -> Any:
     args = _distributed(operator.checks, given)
     whole = as_tuple(operator.checked_fake(*map(on_meta, args)))  # Errors speak of whole tensors.
     rule, local, mesh = operator.sharding(*args), vars(operator.named(args)), args[0].device_mesh
+    if rule.instead:
+        return rule.instead(*args)
     tensors = {name: local[name] for name in rule.arguments if local[name] is not None}
 
     def split_of(mesh_dim: int) -> Hashable | None:

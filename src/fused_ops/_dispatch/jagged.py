@@ -31,6 +31,8 @@ def _run(operator: Operator, *given: Any) -> Any:
     except ValueError as error:
         raise ValueError(f"{error}. A jagged tensor counts as one example with all rows") from None
     rule, ragged = operator.sharding(*dense.values()), leader._ragged_idx
+    if rule.instead:
+        return rule.instead(*given)
     merged = batch, rows = [rule.arguments[leader_name][dim] for dim in (0, ragged)]
     holes = leader.lengths() is not None
 

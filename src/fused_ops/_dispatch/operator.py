@@ -36,6 +36,10 @@ class Operator(ABC):
     """Whether autocast casts its arguments, as for `F.linear`."""
     intermediates: Sequence[str] = ()
     """What `_<name>_training` returns after the results. The backward gets them after `args`."""
+    saved_results: Sequence[str] = ()
+    """Names for the last results, if the backward uses them. It gets them as intermediates."""
+    takes_missing_grads = False
+    """Whether `grad` may hold None for a result that nothing used, and not zeros."""
     saves_less: Callable[..., tuple[str, ...] | None] | None = None
     """A method of `needs` and the arguments, which may name fewer tensors than `saves`."""
     flops: Callable[..., int] | None = None
@@ -72,7 +76,7 @@ class Operator(ABC):
 
     def saves(self, needs: Named) -> tuple[str, ...]:
         """The tensors that the needed gradients use. The backward gets None for the others."""
-        return (*self.schema.tensors, *self.intermediates)
+        return (*self.schema.tensors, *self.saved_results, *self.intermediates)
 
     @abstractmethod
     def backward(self, needs: Named, grad: Any, *args: Any, **kwargs: Any) -> Gradients:

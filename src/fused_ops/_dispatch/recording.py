@@ -96,9 +96,11 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
     """Intermediates are outputs too. That gives them a history, for second derivatives."""
     schema, keeps = operator.schema, bool(operator.intermediates)
     saves_less, count = operator.saves_less, schema.results
+    takes_missing_grads = operator.takes_missing_grads
 
-    names = [*schema.names, *operator.intermediates]
-    tensors = [*schema.tensors, *operator.intermediates]
+    saved_outputs = [*operator.saved_results, *operator.intermediates]
+    first_saved = count - len(operator.saved_results)
+    names, tensors = [*schema.names, *saved_outputs], [*schema.tensors, *saved_outputs]
     options = [name for name in names if name not in tensors]
     pick_options = _picker([names.index(name) for name in options])
     in_order = _picker([[*tensors, *options].index(name) for name in names])
@@ -122,11 +124,13 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
             pick = picker_of(fewer)
         if keeps:  # A private operator, which has no Python kernel to go around.
             outputs = kernel(*args)
-            ctx.materialize_grads = False
-            args += outputs[count:]
         else:
             with below_autograd():
                 outputs = kernel(*args)
+        if keeps or takes_missing_grads:
+            ctx.materialize_grads = False
+        if saved_outputs:
+            args += outputs[first_saved:]
         ctx.to_save = pick((*args, None))  # All that `save_for_backward` does.
         ctx.options = pick_options(args)
         return outputs
@@ -142,10 +146,13 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
             is_plain = all(grad is None for grad in grads[count:])
             grads = (*private.with_zeros(ctx, grads, count), *grads[count:])
         first = grads[0]
+        if first is None and (first := next((g for g in grads if g is not None), None)) is None:
+            return (None,) * len(wanted)
         is_plain = is_plain and not (
             is_grad_enabled()
             or in_func_transform()
             or is_batched(first)
+            or (count > 1 and any(grad is not None and is_batched(grad) for grad in grads))
             or has_tangent(grads + saved)
             or not has_kernels(first)
         )

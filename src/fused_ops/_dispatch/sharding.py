@@ -24,6 +24,8 @@ class Rule:
     """Of what `local` gives, put together, if that is not yet the result."""
     finish: Callable[..., Any] | None = None
     """From there to the result."""
+    instead: Callable[..., Any] | None = None
+    """Runs on the whole arguments in the operator's place, and calls others."""
 
 
 def aligned(tensor: Tensor, shape: Sequence[int]) -> Labels:

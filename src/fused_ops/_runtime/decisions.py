@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from fused_ops._runtime.torch_private import checkpoint_of, saved_tensor_hooks
@@ -22,15 +21,15 @@ def _as_it_is(condition: Any) -> Any:
     return condition
 
 
-def decider(module: nn.Module) -> Callable[[Any], Any]:
-    """Every condition that picks the module's path must pass through the function that it gives."""
+def decider(owner: object) -> Callable[[Any], Any]:
+    """Every condition that picks a module's or a function's path must pass through its result."""
     hooks = None if is_dynamo_compiling() else saved_tensor_hooks()
     if not hooks or not (found := checkpoint_of(hooks)):
         return _as_it_is
     checkpoint, recomputation = found
-    decided = _decided.setdefault(checkpoint, {}).setdefault(id(module), [])
+    decided = _decided.setdefault(checkpoint, {}).setdefault(id(owner), [])
     if recomputation:
-        unread = _unread.setdefault(recomputation, {}).setdefault(id(module), iter(decided))
+        unread = _unread.setdefault(recomputation, {}).setdefault(id(owner), iter(decided))
         return lambda _: next(unread, False)  # With none, it was patched after its forward.
 
     def record(condition: Any) -> Any:

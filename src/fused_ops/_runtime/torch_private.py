@@ -40,7 +40,7 @@ _traced_a_tangent = False
 
 
 def has_tangent(args: tuple[Any, ...]) -> bool:
-    """Whether forward-mode autograd tracks any argument. The first is a tensor."""
+    """Whether forward-mode autograd tracks any argument."""
     global _traced_a_tangent
     # Looking costs microseconds, so look only inside a dual level. torch.compile opens levels
     # without recording them, but it first traces with tensor subclasses: once that has shown us a

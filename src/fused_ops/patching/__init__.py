@@ -7,37 +7,39 @@ from torch import nn
 from fused_ops._dispatch.checks import Checks
 from fused_ops.patching._install import install, uninstall
 from fused_ops.patching._patterns import PATTERNS
-from fused_ops.patching._report import Fusion, PatchReport
+from fused_ops.patching._report import Fusion, PatchReport, Refusal
 
-__all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
+__all__ = ["Fusion", "PatchReport", "Refusal", "patch", "unpatch"]
 
 
 def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> PatchReport:
-    """Makes the model's gated blocks call fused operators, in place.
+    """Makes the model's gated blocks, norms and rotary embeddings call fused operators, in place.
 
-    A block is recognised by what it computes, and left alone when in doubt. Parameters, state dict
+    Each is recognised by what it computes, and left alone when in doubt. Parameters, state dict
     keys and hooks stay as they are. Patching again is harmless.
 
     Args:
         model: Any module.
-        only: The kinds of fusion to apply, by default all. There is one: "gate".
+        only: The kinds of fusion to apply, by default all. They are "gate", "norm" and "rotary".
     """
     _check_model("patch", model)
     kinds = list(PATTERNS if only is None else [only] if isinstance(only, str) else only)
     for kind in kinds:
         Checks("patch").choice("only", kind, PATTERNS)
 
+    # Children come first, since a parent's guards name their classes.
+    modules = dict(model.named_modules())
+    installed = {name: install(module, kinds) for name, module in reversed(modules.items())}
     report = PatchReport()
-    for name, module in model.named_modules():
-        for kind, found in install(module, kinds).items():
+    for name, module in modules.items():
+        for kind, found in installed[name].items():
             if found.operators:
                 report.fusions.append(Fusion(kind, name, ", ".join(found.current) or None))
-            if kind != "gate":  # The other fields describe gated blocks alone.
-                continue
-            if found.operators:
-                report.operators[name] = ", ".join(found.operators)
+                if kind == "gate":  # `operators` and `skipped` describe gated blocks alone.
+                    report.operators[name] = ", ".join(found.operators)
             elif found.refusal and PATTERNS[kind].resembles(module):
-                report.skipped[name] = found.refusal
+                report.refusals.append(Refusal(kind, name, found.refusal))
+    report.skipped = {each.module: each.reason for each in report.refusals if each.kind == "gate"}
     return report
 
 

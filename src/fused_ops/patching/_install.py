@@ -4,8 +4,6 @@ Unlike a bound method or a new module, that keeps state dict keys, hooks and Dat
 """
 
 import abc
-import functools
-import linecache
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -105,37 +103,26 @@ def _subclass(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> An
 
 
 def _class_for(patch: _Patch, rewritten: Rewritten) -> type:
-    constants = rewritten.writer.constants
-    key = (patch.base, *rewritten.sources.values(), *map(id, constants.values()))
+    base, writer, sources = patch.base, rewritten.writer, rewritten.sources
+    key = (base, *writer.identity(*sources.values()), *rewritten.properties.values())
     if known := _classes.get(key):
         return known
 
     def reduce(module: nn.Module, protocol: int) -> Any:
         parts = super(patched, module).__reduce_ex__(protocol)
-        start = restore, (patch.base, tuple(patch.operators))
+        start = restore, (base, tuple(patch.operators))
         return (*start, *parts[2:]) if type(module) is patched else parts
 
     members = {
         "_fused_ops_patch": patch,
         "__reduce_ex__": reduce,
-        "__module__": patch.base.__module__,
-        **{name: _compile(patch.base, name, s, constants) for name, s in rewritten.sources.items()},
+        "__module__": base.__module__,
+        **{name: writer.compile(getattr(base, name), name, s, base) for name, s in sources.items()},
+        **rewritten.properties,
     }
     # Device maps and wrapping policies know a block by its class's name.
-    patched: Any = _subclass(patch.base.__name__, (patch.base,), members)
+    patched: Any = _subclass(base.__name__, (base,), members)
     return _classes.setdefault(key, patched)
-
-
-def _compile(base: type, method: str, source: str, constants: dict[str, Any]) -> Any:
-    original = getattr(base, method)
-    filename = f"<fused_ops.patch of {base.__qualname__} {hash(source):x}>"
-    # So that tracebacks show the source.
-    linecache.cache[filename] = len(source), None, source.splitlines(True), filename
-    # TorchScript compiles the original's source, with the names that it finds here.
-    namespace = {k: v for k, v in original.__globals__.items() if not k.startswith("__")}
-    namespace |= constants
-    exec(compile(source, filename, "exec"), namespace)
-    return functools.wraps(original)(namespace[method])
 
 
 def _rebased(cls: type, old: type, new: type) -> Any:

@@ -1,17 +1,17 @@
 """Applies patterns to the methods of one module, and gives their new source."""
 
 import inspect
-import types
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 
 from torch import nn
 
-from fused_ops._runtime.overrides import is_from_torch
 from fused_ops._runtime.torch_private import without_modes
 from fused_ops.patching._patterns import PATTERNS
 from fused_ops.patching._patterns.pattern import Findings
+from fused_ops.patching._tracing.helpers import Redirector, code_of, is_helper, mentions
 from fused_ops.patching._tracing.method import MethodWriter
 from fused_ops.patching._tracing.program import UnsupportedError
 from fused_ops.patching._tracing.rewriter import Rewriter
@@ -23,6 +23,7 @@ class Rewritten:
     writer: Writer = field(default_factory=Writer)
     sources: dict[str, str] = field(default_factory=dict)
     """By method."""
+    properties: dict[str, property] = field(default_factory=dict)
     findings: dict[str, Findings] = field(default_factory=dict)
     """By kind."""
 
@@ -39,19 +40,33 @@ def rewrite(module: nn.Module, base: type, kinds: Sequence[str]) -> Rewritten:
         except UnsupportedError as reason:
             whole.refuse([kind], reason)
     for name, its_kinds in by_method.items():
-        method = inspect.getattr_static(base, name)
-        if isinstance(method, types.FunctionType) and not is_from_torch(method):
-            try:
-                with without_modes():
-                    _rewrite_method(
-                        whole, MethodWriter(module, base, name, whole.writer), its_kinds
-                    )
-            except UnsupportedError as reason:
-                whole.refuse(its_kinds, reason)
+        with without_modes():
+            _rewrite_method(whole, module, base, name, its_kinds)
     return whole
 
 
-def _rewrite_method(whole: Rewritten, method: MethodWriter, kinds: Sequence[str]) -> None:
+def _rewrite_method(
+    whole: Rewritten, module: nn.Module, base: type, name: str, kinds: Sequence[str]
+) -> None:
+    method = inspect.getattr_static(base, name)
+    if type(method) is not FunctionType:
+        return
+    findings = {kind: Findings() for kind in kinds}
+    if is_helper(method):
+        source, findings = _traced(MethodWriter(method, name, whole.writer, (module, base)), kinds)
+        whole.sources |= {name: source} if source else {}
+    whole.findings |= findings
+    for kind in kinds:
+        has_others = any(found.operators for other, found in findings.items() if other != kind)
+        if not is_helper(inspect.unwrap(method)):
+            if taken := PATTERNS[kind].take_over(module, base, whole.writer):
+                whole.sources[name], operator = taken
+                whole.findings[kind] = Findings([operator], [operator])
+        elif PATTERNS[kind].helper_words and not has_others:
+            _rewrite_helpers(whole, module, base, name, kind)
+
+
+def _traced(method: MethodWriter, kinds: Sequence[str]) -> tuple[str | None, dict[str, Findings]]:
     usual, further = ({kind: Findings() for kind in kinds} for _ in range(2))
 
     def apply(rewriter: Rewriter, is_usual: bool) -> bool:
@@ -60,8 +75,41 @@ def _rewrite_method(whole: Rewritten, method: MethodWriter, kinds: Sequence[str]
             (usual if is_usual else further)[kind].add(findings)
         return any(findings.operators for findings in found.values())
 
-    if source := method.write(apply):
-        whole.sources[method.name] = source
-    for kind in kinds:
-        is_further_alone = further[kind].operators and not usual[kind].operators
-        whole.findings[kind] = further[kind] if is_further_alone else usual[kind]
+    try:
+        source = method.write(apply)
+    except UnsupportedError as reason:
+        return None, {kind: Findings(refusal=str(reason)) for kind in kinds}
+    alone = [kind for kind in kinds if further[kind].operators and not usual[kind].operators]
+    return source, usual | {kind: further[kind] for kind in alone}
+
+
+def _rewrite_helpers(whole: Rewritten, module: nn.Module, base: type, name: str, kind: str) -> None:
+    """That changes less than a trace of the whole method, so it takes the place of one."""
+    words, findings = PATTERNS[kind].helper_words, Findings()
+
+    def rewritten(
+        helper: FunctionType,
+        writer: Writer,
+        name: str = "stand_in",
+        of: tuple[nn.Module, type] | None = None,
+    ) -> str | None:
+        if not mentions(helper, words):
+            return None
+        source, found = _traced(MethodWriter(helper, name, writer, of), [kind])
+        findings.add(found[kind])
+        return source
+
+    redirector = Redirector(rewritten)
+    sources = {name: redirector.write(module, base, name, whole.writer)}
+    for own_name in code_of(getattr(base, name)).co_names:
+        if own_name != name and is_helper(own := inspect.getattr_static(base, own_name, None)):
+            sources[own_name] = redirector.write(module, base, own_name, whole.writer) or rewritten(
+                own, whole.writer, own_name, (module, base)
+            )
+    if any(sources.values()):
+        whole.sources.pop(name, None)
+        whole.sources |= {method: source for method, source in sources.items() if source}
+        whole.properties |= redirector.properties
+        whole.findings[kind] = findings
+    elif findings.refusal and not whole.findings[kind].operators:
+        whole.findings[kind] = Findings(refusal=findings.refusal)

@@ -5,7 +5,6 @@ A block falls back from gated_mlp to the projecting operators, to glu, to act_mu
 
 import dis
 import functools
-import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,9 @@ from fused_ops._runtime.overrides import stock
 from fused_ops._runtime.torch_private import is_any_autocast_enabled
 from fused_ops.linear._layers import plain_parameters
 from fused_ops.patching._patterns.pattern import Findings, Pattern
-from fused_ops.patching._tracing.guards import is_floating, is_unchanged, snapshot
+from fused_ops.patching._tracing.formula import PROBE_ERRORS, saved_tensors
+from fused_ops.patching._tracing.guards import has_order, is_floating, is_unchanged, snapshot
+from fused_ops.patching._tracing.helpers import code_of
 from fused_ops.patching._tracing.pointwise import CLAMPS, Inlined, Pointwise
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, UnsupportedError, walk
 from fused_ops.patching._tracing.rewriter import Replacement, Rewriter
@@ -44,14 +45,14 @@ class GatePattern(Pattern):
         if not getattr(module, "has_gate", True):
             raise UnsupportedError("its experts have no gate")
         mode = getattr(getattr(module, "config", None), "_experts_implementation", None)
-        called = inspect.unwrap(type(module).forward).__code__.co_names
+        called = code_of(type(module).forward).co_names
         if mode == "eager" and "_apply_gate" not in called:
             raise UnsupportedError('the "eager" experts mode has its gate inside a loop over data')
         return "_apply_gate"
 
     def rewrite(self, rewriter: Rewriter) -> Findings:
         findings = Findings()
-        if any(map(_is_product, walk(rewriter.trace.body))):
+        if any(step.is_product for step in walk(rewriter.trace.body)):
             findings.refusal = "it has no gate that fused_ops can compute"
         for block in rewriter.blocks():
             for step in reversed(list(block)):  # An activation may hold products of its own.
@@ -64,8 +65,7 @@ class GatePattern(Pattern):
         """It has weights, a product and something like an activation."""
         if hasattr(type(module), "_apply_gate"):
             return getattr(module, "has_gate", True)
-        forward = type(module).forward
-        code = getattr(inspect.unwrap(forward), "__code__", forward.__code__)
+        code = code_of(type(module).forward)
         multiplies = "mul" in code.co_names or any(
             i.opname.endswith("_MULTIPLY") or (i.opname == "BINARY_OP" and i.argrepr in ("*", "*="))
             for i in dis.get_instructions(code)
@@ -100,13 +100,9 @@ class _Halving:
     sizes: tuple[Any, ...] = ()  # Where the code names the half's size.
 
 
-def _is_product(step: Step) -> bool:
-    return step.operation in ("mul", "imul", "mul_") and len(step.operands()) == 2
-
-
 def _formulas(pointwise: Pointwise, block: Sequence[Step], product: Step) -> Iterator[_Formula]:
     """Each way to read a step as a gated product, from the one that covers the most."""
-    if product not in block or not _is_product(product) or product not in pointwise:
+    if product not in block or not product.is_product or product not in pointwise:
         return
     cone, ends = pointwise.cone(block, product)
     pairs = itertools.permutations([*ends, *cone[:-1]], 2)
@@ -124,7 +120,7 @@ def _identify(inlined: Inlined, gate: Step, value: Step) -> Options | None:
     gates, values = _grid()
     try:
         actual = inlined.evaluate({gate: gates.clone(), value: values.clone()})
-    except (ArithmeticError, RuntimeError, TypeError, ValueError):  # Not a formula of tensors.
+    except PROBE_ERRORS:
         return None
     # Whatever the options, a product vanishes where the gate is far below zero.
     if actual[gates == gates.min()].ne(0).any():
@@ -147,13 +143,7 @@ def _identify(inlined: Inlined, gate: Step, value: Step) -> Options | None:
 def _differentiate(inlined: Inlined, gate: Step, value: Step) -> tuple[float, bool]:
     """The derivative at gate 0, and whether autograd saved both inputs."""
     leaves = [torch.tensor([x], device="cpu", requires_grad=True) for x in (0.0, 0.37)]
-    saved: list[Tensor] = []
-
-    def pack(tensor: Tensor) -> Tensor:
-        saved.append(tensor)
-        return tensor
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
+    with saved_tensors() as saved:
         inputs = [leaf.clone() for leaf in leaves]
         product = inlined.evaluate({gate: inputs[0], value: inputs[1]})
     saves_inputs = all(any(tensor is kept for kept in saved) for tensor in inputs)
@@ -420,11 +410,6 @@ def _passes_through(module: Any, training: bool = False) -> bool:
     return is_unchanged(module, nn.Identity, _IDENTITY)
 
 
-def _has_order(tensor: Tensor) -> bool:
-    """Eager lays out its result in another way if an input repeats elements."""
-    return tensor.is_contiguous() or all(stride != 0 for stride in tensor.stride())
-
-
 def _can_gate(gate: Any, value: Any) -> bool:
     if not is_floating(gate) or not is_floating(value):
         return False
@@ -432,7 +417,7 @@ def _can_gate(gate: Any, value: Any) -> bool:
         return False
     if gate.is_contiguous() and value.is_contiguous():
         return True
-    return gate.stride() == value.stride() and _has_order(gate)
+    return gate.stride() == value.stride() and has_order(gate)
 
 
 def _are_halves(size: int, halves: tuple[Any, ...]) -> bool:
@@ -444,7 +429,7 @@ def _are_halves(size: int, halves: tuple[Any, ...]) -> bool:
 def _can_halve(packed: Any, dim: int, sizes: tuple[Any, ...]) -> bool:
     if not is_floating(packed) or not -packed.dim() <= dim < packed.dim():
         return False
-    return _are_halves(packed.shape[dim], sizes) and _has_order(packed)
+    return _are_halves(packed.shape[dim], sizes) and has_order(packed)
 
 
 def _saves_more_than_eager(eager_saves: bool, *inputs: Tensor) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fused_ops.patching._tracing.rewriter import Rewriter
+from fused_ops.patching._tracing.writer import Writer
 
 
 @dataclass
@@ -26,9 +27,16 @@ class Findings:
 
 
 class Pattern(ABC):
-    @abstractmethod
+    helper_words: frozenset[str] = frozenset()
+    """Helpers of the method that have one of these names in their code are rewritten alone."""
+
     def method(self, module: nn.Module) -> str:
         """The method that may hold the pattern. It may raise an UnsupportedError."""
+        return "forward"
+
+    def take_over(self, module: nn.Module, base: type, writer: Writer) -> tuple[str, str] | None:
+        """For PyTorch's own `forward`, which is not traced: a new source, and its operator."""
+        return None
 
     @abstractmethod
     def rewrite(self, rewriter: Rewriter) -> Findings:

@@ -12,7 +12,6 @@ _HIDING_INSTRUCTIONS = {
     ("SETUP_WITH", "WITH_EXCEPT_START"): "has a `with` statement",
     ("SETUP_FINALLY", "PUSH_EXC_INFO"): "has a `try` statement",
     ("STORE_GLOBAL", "DELETE_GLOBAL"): "assigns to a global variable",
-    ("IMPORT",): "has an `import` statement",
     ("MATCH",): "has a `match` statement",
 }
 # Symbols and stand-ins would answer these themselves.
@@ -103,7 +102,58 @@ def calls_super_of_own_class(code: CodeType) -> bool:
     )
 
 
+def _from_current(frame: FrameType) -> list[dis.Instruction]:
+    instructions = list(dis.get_instructions(frame.f_code))
+    return instructions[sum(i.offset <= frame.f_lasti for i in instructions) - 1 :]
+
+
 def count_unpacked(frame: FrameType) -> int | None:
     """The number of targets, if the frame is in the middle of `a, b = value`."""
-    current = [i for i in dis.get_instructions(frame.f_code) if i.offset <= frame.f_lasti][-1]
+    current = _from_current(frame)[0]
     return current.argval if current.opname == "UNPACK_SEQUENCE" else None
+
+
+def spreads_into_call(frame: FrameType) -> bool:
+    """Whether the frame is at the `*value` of a call's arguments, which nothing else can see."""
+    names = [instruction.opname for instruction in _from_current(frame)]
+    if names[0] != "LIST_EXTEND":
+        return names[0] == "CALL_FUNCTION_EX"
+    further = ("LIST_APPEND", "LOAD_", "BINARY_", "UNARY_")
+    after = list(itertools.dropwhile(lambda name: name.startswith(further), names[1:]))
+    ending = [name for name in after[:3] if name != "PUSH_NULL"][:2]
+    return ending in (
+        ["LIST_TO_TUPLE", "CALL_FUNCTION_EX"],
+        ["CALL_INTRINSIC_1", "CALL_FUNCTION_EX"],
+    )
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    return (i for part in with_nested(code) for i in dis.get_instructions(part))
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_read(code: CodeType) -> tuple[str, ...]:
+    return tuple({i.argval: None for i in _instructions(code) if i.opname == "LOAD_GLOBAL"})
+
+
+def writes_globals(code: CodeType) -> bool:
+    written = any(i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for i in _instructions(code))
+    return written or not {"globals", "eval", "exec"}.isdisjoint(globals_read(code))
+
+
+@functools.lru_cache(maxsize=4096)
+def own_attributes(code: CodeType) -> tuple[str, ...]:
+    """The names that it uses in no other way than to read them from its first argument."""
+    own: dict[str, None] = {}
+    others = set()
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if "STORE_FAST" in instruction.opname and code.co_varnames[0] in _variables(instruction):
+            return ()
+        if instruction.opcode in dis.hasname:
+            follows_self = before.opname.startswith("LOAD_FAST") and not instruction.is_jump_target
+            is_own = follows_self and _variables(before)[-1:] == code.co_varnames[:1]
+            if is_own and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                own[instruction.argval] = None
+            else:
+                others.add(instruction.argval)
+    return tuple(name for name in own if name not in others)

@@ -13,7 +13,7 @@ from fused_ops._dispatch import autocast
 from fused_ops._dispatch.checks import FLOAT_DTYPES
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.library import has_kernels
-from fused_ops._runtime.torch_private import PLAIN_TENSORS, runs_only_forward
+from fused_ops._runtime.torch_private import PLAIN_TENSORS, runs_only_forward, tracing_state
 
 
 def is_same(value: Any, traced: Any) -> bool:
@@ -36,6 +36,23 @@ def is_floating(tensor: Any) -> bool:
         and not tensor.is_nested
         and has_kernels(tensor)
     )
+
+
+def has_order(tensor: Tensor) -> bool:
+    """Eager lays out its result in another way if an input repeats elements."""
+    if tensor.is_contiguous():
+        return True
+    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    return all(step not in (0, *steps[:index]) for index, step in enumerate(steps))
+
+
+def holds_tensors(value: Any) -> bool:
+    return type(value) in (tuple, list) and all(isinstance(item, Tensor) for item in value)
+
+
+def makes_no_graph() -> bool:
+    """A compiler fuses plain steps with their neighbours, and any runtime knows them."""
+    return not (is_compiling() or tracing_state())
 
 
 def is_outside_autocast(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Writes the source of a method that runs rewritten traces, and else the original."""
+"""Writes the source of a method or function that runs rewritten traces, and else the original."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fused_ops._runtime.overrides import is_overridden
 from fused_ops.patching._tracing import bytecode
+from fused_ops.patching._tracing.guards import holds_tensors
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, UnsupportedError, walk
 from fused_ops.patching._tracing.rewriter import Rewriter
 from fused_ops.patching._tracing.tracer import PLAIN_VALUES, Tracer
@@ -24,19 +25,25 @@ _REST = ("*_args", "**_kwargs")
 class MethodWriter:
     """The method takes the required arguments, and passes any others to a second function."""
 
-    def __init__(self, module: nn.Module, base: type, name: str, writer: Writer) -> None:
-        self.module, self.name, self.writer = module, name, writer
-        self.original = getattr(base, name)
-        self._inherited = f"{writer.source(base)}.{name}"
+    def __init__(
+        self, original: Any, name: str, writer: Writer, of: tuple[nn.Module, type] | None = None
+    ) -> None:
+        """A method is `of` a module, and of that module's class without a patch."""
+        self.original, self.name, self.writer = original, name, writer
+        self._module = of and Lookup("self", of[0])
+        self._self = ["self"] if of else []
+        self._inherited = f"{writer.source(of[1])}.{name}" if of else writer.source(original)
+        self._decider = writer.decider("self" if of else self._inherited)
         self._refusals: list[UnsupportedError] = []
 
     def write(self, rewrite: Rewrite) -> str | None:
         """None if there was nothing to rewrite. Raises if the method could not be followed."""
-        _, *parameters = inspect.signature(self.original, follow_wrapped=False).parameters.values()
+        declared = inspect.signature(self.original, follow_wrapped=False).parameters.values()
+        parameters = list(declared)[len(self._self) :]
         required = [
             p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
         ]
-        signature = ", ".join(["self", *(p.name for p in required), *_REST])
+        signature = ", ".join([*self._self, *(p.name for p in required), *_REST])
         fallback = f"{self._inherited}({signature})"
         usual = self._traces(rewrite, required, fallback, is_usual=True)
         further = self._further(rewrite, parameters, required)
@@ -52,7 +59,7 @@ class MethodWriter:
         is_current = f"{self._inherited} is {self.writer.source(self.original)}"
         lines = [
             f"def {self.name}({signature}):",
-            f"    {self.writer.decider()}",
+            f"    {self._decider}",
             f"    if {decided(f'{is_current} and not {self.writer.call(is_overridden)}')}:",
             *indented(indented(body)),
             f"    return {fallback}",
@@ -72,7 +79,7 @@ class MethodWriter:
             return []
         prefixes: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*{}", Parameter.VAR_KEYWORD: "**{}"}
         forms: dict[Any, str] = {**prefixes, Parameter.KEYWORD_ONLY: "{0}={0}"}
-        passed = ["self", *(forms.get(p.kind, "{}").format(p.name) for p in parameters)]
+        passed = [*self._self, *(forms.get(p.kind, "{}").format(p.name) for p in parameters)]
         fallback = f"{self._inherited}({', '.join(passed)})"
         lines = self._traces(rewrite, named, fallback, is_usual=False)
         if not lines:
@@ -85,10 +92,10 @@ class MethodWriter:
             )
             return parameter.replace(default=default, annotation=parameter.empty)
 
-        own = Parameter("self", Parameter.POSITIONAL_ONLY)
-        signature = inspect.Signature([own, *map(declared, parameters)])
+        own = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in self._self]
+        signature = inspect.Signature([*own, *map(declared, parameters)])
         early = [line for name in used for line in (f"if {name}:", f"    return {fallback}")]
-        return [str(signature), self.writer.decider(), *early, *lines, f"return {fallback}"]
+        return [str(signature), self._decider, *early, *lines, f"return {fallback}"]
 
     def _traces(
         self, rewrite: Rewrite, parameters: Sequence[Parameter], fallback: str, is_usual: bool
@@ -116,11 +123,10 @@ class MethodWriter:
         steps = {p: Step(p.name, Kind.ARGUMENT) for p in parameters}
         args = [step for p, step in steps.items() if p.kind != p.KEYWORD_ONLY]
         kwargs = {p.name: step for p, step in steps.items() if p.kind == p.KEYWORD_ONLY}
-        own = Lookup("self", self.module)
         nullable: list[Step] = []
         while True:
             tracer = Tracer(self.writer, training)
-            trace = tracer.trace(own, self.original, args, kwargs, nullable)
+            trace = tracer.trace(self._module, self.original, args, kwargs, nullable)
             tested = [
                 p for p, s in steps.items() if tracer.is_tested_for_none(s) and s not in nullable
             ]
@@ -131,7 +137,8 @@ class MethodWriter:
                 if p.default is not p.empty or steps[p] in tracer.tested_steps
             ]
             if not found:
-                rewriter = Rewriter(trace, tracer, own)  # It tries the guards without arguments.
+                # It tries the guards without arguments.
+                rewriter = Rewriter(trace, tracer, self._module)
                 trace.guards += [f"{p.name} is not None" for p in tested]
                 return rewriter, tracer
             nullable += found
@@ -142,7 +149,8 @@ class MethodWriter:
         steps = (s for s in walk(rewriter.trace.body) if s.kind not in passing_on)
         operands = {o: None for step in steps for o in step.operands() if o.kind == Kind.ARGUMENT}
         types = Lookup(self.writer.constant(_PASSIVE_TYPES), None)
-        return [self.writer.call(isinstance, argument, types) for argument in operands]
+        call = self.writer.call
+        return [f"({call(isinstance, a, types)} or {call(holds_tensors, a)})" for a in operands]
 
 
 class _Source(str):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fused_ops.patching._tracing.formula import cone
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, Trace, leaves, map_leaves
 from fused_ops.patching._tracing.tracer import Tracer
 
@@ -105,10 +106,4 @@ class Pointwise:
         self, block: Sequence[Step], last: Step, stops: Sequence[Step] = ()
     ) -> tuple[list[Step], list[Step]]:
         """The pointwise steps that lead to `last`, and their inputs."""
-        wanted, steps = {last: None}, []
-        for step in reversed(block):
-            if step in wanted and step not in stops and step in self:
-                del wanted[step]
-                wanted |= dict.fromkeys(step.operands())
-                steps.append(step)
-        return steps[::-1], list(wanted)
+        return cone(block, last, self.__contains__, stops)

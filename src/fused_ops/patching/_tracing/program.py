@@ -9,6 +9,18 @@ from torch import nn
 
 _MEASURES = {"size", "dim", "numel", "len", "isinstance", "is_"}
 _QUERIES = {"getitem", "unpacked", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge"}
+CASTS = {"to", "type_as", "float", "double"}
+ARITHMETIC = {
+    *("add", "sub", "mul", "div", "truediv", "neg"),
+    *("pow", "square", "sqrt", "rsqrt", "reciprocal"),
+}
+REDUCTIONS = {"mean", "var"}
+RESHAPES = {"view", "reshape", "chained", "flatten", "unflatten", "chunk", "split", "unbind"}
+JOINS = {"cat", "concat", "stack"}
+_PURE = {
+    *(CASTS | ARITHMETIC | REDUCTIONS | RESHAPES | JOINS),
+    *("unsqueeze", "transpose", "permute", "contiguous", "repeat_interleave"),
+}
 
 
 class UnsupportedError(Exception):
@@ -78,6 +90,16 @@ class Step:
         if self.kind in (Kind.LOOKUP, Kind.READ, Kind.ATTRIBUTE):
             return True
         return self.operation in _MEASURES | _QUERIES and not self.kwargs
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it is known to have no effect but its result."""
+        is_plain = not self.lookups() and "out" not in self.kwargs
+        return self.only_looks or (self.operation in _PURE and is_plain)
+
+    @property
+    def is_product(self) -> bool:
+        return self.operation in ("mul", "imul", "mul_") and len(self.operands()) == 2
 
     @property
     def child(self) -> nn.Module:

@@ -5,8 +5,9 @@ smaller replacements nest there.
 """
 
 import dataclasses
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from fused_ops.patching._tracing.guards import is_floating, is_outside_autocast, snapshot
 from fused_ops.patching._tracing.pointwise import Pointwise
-from fused_ops.patching._tracing.program import Kind, Lookup, Step, Trace, map_leaves, walk
+from fused_ops.patching._tracing.program import CASTS, Kind, Lookup, Step, Trace, map_leaves, walk
 from fused_ops.patching._tracing.tracer import Tracer
 from fused_ops.patching._tracing.writer import decided
 
@@ -45,9 +46,9 @@ def _choice(condition: Condition, chosen: list[Step], otherwise: list[Step]) -> 
 
 
 class Rewriter:
-    def __init__(self, trace: Trace, tracer: Tracer, module: Lookup) -> None:
+    def __init__(self, trace: Trace, tracer: Tracer, module: Lookup | None) -> None:
         self.trace, self.writer, self.pointwise = trace, tracer.writer, Pointwise(tracer)
-        self._guards = Condition(list(trace.guards), [module])
+        self._guards = Condition(list(trace.guards), [module] if module else [])
 
     def blocks(self) -> list[list[Step]]:
         branches = (step for step in walk(self.trace.body) if step.kind == Kind.BRANCH)
@@ -120,6 +121,52 @@ class Rewriter:
         block[span] = [*early, choice]
         return original
 
+    def replace_pure(
+        self, block: list[Step], replacement: Replacement, results: Sequence[Step]
+    ) -> bool:
+        """For pure steps among pure ones, whose order is free. The chosen steps set all `results`.
+
+        A look or a cast that others use too stays where it is.
+        """
+        steps = replacement.steps
+        if not all(step in block for step in steps):
+            return False
+        span = slice(min(map(block.index, steps)), max(map(block.index, steps)) + 1)
+        replaced: list[Step] = []
+        for step in sorted(steps, key=block.index, reverse=True):
+            if step in results or all(user in replaced for user in self.users(step)):
+                replaced.insert(0, step)
+            elif not (step.only_looks or step.operation in CASTS):
+                return False
+        others = [step for step in block[span] if step not in replaced]
+        late = _dependents(others, results)
+        choice = _choice(replacement.condition, replacement.chosen, replaced)
+        needed = {each for step in (choice, *replaced) for each in step.inputs()}
+        if not all(step.is_pure for step in others) or not needed.isdisjoint([*late, *results]):
+            return False
+        block[span] = [*(step for step in others if step not in late), choice, *late]
+        return True
+
+    def sink_into_branch(self, block: list[Step]) -> None:
+        """Moves the pure steps before a branch into both sides, where a formula may go on."""
+        *before, branch = block
+        if branch.kind != Kind.BRANCH:
+            return
+        pure = list(itertools.takewhile(lambda step: step.is_pure, reversed(before)))
+        needed = set(branch.inputs())
+        for step in pure:
+            needed.update(step.inputs() if step in needed else ())
+        free = [step for step in reversed(pure) if step not in needed]
+        work = [step for step in free if not step.only_looks]
+        moved = [step for step in free if step in work or step in _dependents(free, work)]
+        block[:] = [step for step in block if step not in moved]
+        for side in branch.blocks:
+            if side[0].kind != Kind.ORIGINAL:
+                copies = {step: dataclasses.replace(step) for step in moved}
+                side[:0] = copies.values()
+                for step in walk(side):
+                    step.args, step.kwargs = _substituted((step.args, step.kwargs), copies)
+
     def replace_later(
         self,
         block: list[Step],
@@ -148,7 +195,7 @@ class Rewriter:
         copy = self.step(snapshot, source)
 
         def on_copy(value: Any) -> Any:
-            return map_leaves(lambda leaf: copy if leaf is source else leaf, value)
+            return _substituted(value, {source: copy})
 
         waiting = [
             dataclasses.replace(step, args=on_copy(step.args), kwargs=on_copy(step.kwargs))
@@ -164,6 +211,18 @@ class Rewriter:
         can_wait = self.test(is_floating, source) & self.unchanged(early, source)
         block[span] = [*lookups, _choice(can_wait, chosen, original)]
         return True
+
+
+def _substituted(value: Any, steps: Mapping[Step, Step]) -> Any:
+    return map_leaves(lambda leaf: steps.get(leaf, leaf) if type(leaf) is Step else leaf, value)
+
+
+def _dependents(steps: Sequence[Step], sources: Sequence[Step]) -> list[Step]:
+    found: list[Step] = []
+    for step in steps:
+        if any(each in sources or each in found for each in step.inputs()):
+            found.append(step)
+    return found
 
 
 def _tensor_methods(steps: Sequence[Step]) -> Iterator[str]:

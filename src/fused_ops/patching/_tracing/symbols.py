@@ -3,12 +3,13 @@
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor
 from torch.backends import mps
 
-from fused_ops.patching._tracing.bytecode import count_unpacked
+from fused_ops.patching._tracing.bytecode import count_unpacked, spreads_into_call
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, UnsupportedError
 
 if TYPE_CHECKING:
@@ -24,6 +25,10 @@ def unpacked(values: Sequence[Any], count: int) -> Sequence[Any]:
     return values
 
 
+def chained(*parts: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(item for part in parts for item in part)
+
+
 class _Opaque:
     """Refuses whatever would otherwise succeed without the tracer seeing it."""
 
@@ -32,6 +37,16 @@ class _Opaque:
 
     __setattr__ = __delattr__ = __eq__ = __ne__ = __hash__ = __contains__ = _refuse
     __repr__ = __str__ = __format__ = _refuse
+
+
+class _Spread(_Opaque):
+    """Stands for all the items of `*sizes`, on their way into `view` or `reshape`."""
+
+    _sizes: "Symbol"
+    _frame: FrameType
+
+    def __init__(self, sizes: "Symbol", frame: FrameType) -> None:
+        vars(self).update(_sizes=sizes, _frame=frame)
 
 
 class Symbol(_Opaque):
@@ -48,14 +63,27 @@ class Symbol(_Opaque):
             return self._tracer.record(Kind.ATTRIBUTE, name, self)
         if not callable(getattr(Tensor, name, None)):
             raise UnsupportedError(f"it reads .{name} of a tensor")
-        return lambda *args, **kwargs: self._tracer.record(Kind.METHOD, name, self, *args, **kwargs)
+
+        def method(*args: Any, **kwargs: Any) -> Symbol:
+            spread = [arg for arg in args if type(arg) is _Spread]
+            if spread and name in ("view", "reshape") and spread[0]._frame is sys._getframe(1):
+                self._tracer.spreads_under_way -= len(spread)
+                parts = (arg._sizes if type(arg) is _Spread else (arg,) for arg in args)
+                args = (self._tracer.record(Kind.FUNCTION, chained, *parts),)
+            return self._tracer.record(Kind.METHOD, name, self, *args, **kwargs)
+
+        return method
 
     def __bool__(self) -> bool:
         return self._tracer.decide(self._step)
 
-    def __iter__(self) -> Iterator["Symbol"]:
-        """Only `a, b = value` says how many items there are."""
-        count = count_unpacked(sys._getframe(1))
+    def __iter__(self) -> Iterator[Any]:
+        """Only `a, b = value` says how many items there are. `view(*sizes)` need not know."""
+        frame = sys._getframe(1)
+        if spreads_into_call(frame) and self._step.kind != Kind.CHILD:
+            self._tracer.spreads_under_way += 1
+            return iter([_Spread(self, frame)])
+        count = count_unpacked(frame)
         if count is None or self._step.kind == Kind.CHILD:
             raise UnsupportedError("it loops over a tensor, or unpacks a child's result")
         items = self._tracer.record(Kind.FUNCTION, unpacked, self, count)

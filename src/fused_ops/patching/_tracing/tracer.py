@@ -16,7 +16,7 @@ import operator
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ from fused_ops.patching._tracing.program import (
     walk,
 )
 from fused_ops.patching._tracing.symbols import StandIn, Symbol
-from fused_ops.patching._tracing.writer import Writer
+from fused_ops.patching._tracing.writer import STANDS_FOR, Writer
 
 PLAIN_VALUES = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
 _MOST_BRANCHES = 16
@@ -61,8 +61,13 @@ class _NotNone:
     earlier: list[Step]
 
 
+def _refuse_import(*args: Any) -> NoReturn:
+    raise UnsupportedError("it runs an `import` statement")
+
+
 class _Globals(dict[str, Any]):
     def __init__(self, tracer: "Tracer", real: Mapping[str, Any]) -> None:
+        super().__init__(__builtins__={**vars(builtins), "__import__": _refuse_import})
         self.tracer, self.real = tracer, real
 
     def __missing__(self, name: str) -> Any:
@@ -111,6 +116,7 @@ class Tracer:
         self.reads_training = False
         self.refusal: UnsupportedError | None = None
         """Why a side of a branch runs the original method."""
+        self.spreads_under_way = 0
         self._guards: dict[str, None] = {}
         self._branches = 0
         self._steps: list[Step] = []
@@ -127,7 +133,7 @@ class Tracer:
 
     def trace(
         self,
-        module: Lookup,
+        module: Lookup | None,
         function: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
@@ -144,9 +150,12 @@ class Tracer:
             return Symbol(self, value) if isinstance(value, Step) else value
 
         def run() -> Any:
-            self._passes_none = False
-            positional, named = map_leaves(shown, (tuple(args), dict(kwargs)))
-            return self._call_python(function, StandIn(self, module), *positional, **named)
+            self._passes_none, self.spreads_under_way = False, 0
+            positional, named = map_leaves(shown, ((*filter(None, [module]), *args), dict(kwargs)))
+            result = self._call_python(function, *positional, **named)
+            if self.spreads_under_way:
+                raise UnsupportedError("it loops over a tensor's sizes")
+            return result
 
         body = self._explore(run, [], [])
         self._guard_none_tests(body)
@@ -165,6 +174,10 @@ class Tracer:
         inner = Tracer(self.writer, self.training)
         inner._guard(self.writer.call(is_unchanged, child, cls, forward))
         inner._is_child = True
+        # A patched child does what its own code would. `functools.wraps` may copy the mark.
+        if (base := vars(forward).get(STANDS_FOR)) and vars(forward)["__wrapped__"] is base.forward:
+            forward = vars(forward)["__wrapped__"]
+            inner._guard(f"{self.writer.source(base)}.forward is {self.writer.source(forward)}")
         try:
             trace = inner.trace(Lookup(child.source, module), forward, call.args, call.kwargs)
         except UnsupportedError:
@@ -196,7 +209,7 @@ class Tracer:
             # A rare side, such as an error message, can start again if nothing has happened yet.
             if not decisions:
                 raise refusal from None
-            if not all(step.only_looks for step in earlier):
+            if not all(step.is_pure for step in earlier):
                 raise
             self._guards, self._inert = guards
             # Most methods fail if their input is None, which tells a user nothing.
@@ -215,6 +228,8 @@ class Tracer:
         return Symbol(self, self._steps[self._position - 1])
 
     def decide(self, condition: Step) -> bool:
+        if self.spreads_under_way:
+            raise UnsupportedError("it loops over a tensor's sizes")
         if not self._decisions:
             raise _UndecidedError(condition)
         return self._decisions.pop(0)

@@ -1,12 +1,16 @@
 """Translates steps back into Python."""
 
+import functools
 import itertools
+import linecache
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fused_ops._runtime.decisions import decider
 from fused_ops.patching._tracing.program import Kind, Lookup, Step, walk
+
+STANDS_FOR = "_fused_ops_base"
 
 
 def decided(condition: str) -> str:
@@ -58,8 +62,25 @@ class Writer:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> str:
         return self.source(function) + self._arguments(args, kwargs)
 
-    def decider(self) -> str:
-        return f"_decide = {self.source(decider)}(self)"
+    def decider(self, owner: str) -> str:
+        return f"_decide = {self.source(decider)}({owner})"
+
+    def compile(self, original: Any, name: str, source: str, base: type | None = None) -> Any:
+        """The function of that name in the source. It stands for a method of `base`, if given."""
+        filename = f"<fused_ops.patch of {original.__qualname__} {hash(source):x}>"
+        # So that tracebacks show the source.
+        linecache.cache[filename] = len(source), None, source.splitlines(True), filename
+        # TorchScript compiles the original's source, with the names that it finds here.
+        namespace = {k: v for k, v in original.__globals__.items() if not k.startswith("__")}
+        namespace |= self.constants
+        exec(compile(source, filename, "exec"), namespace)
+        function = functools.wraps(original)(namespace[name])
+        vars(function)[STANDS_FOR] = base
+        return function
+
+    def identity(self, *sources: str) -> tuple[Any, ...]:
+        """Equal for equal code, while that is alive."""
+        return *sources, *map(id, self.constants.values())
 
     def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         named = (f"{key}={self.source(value)}" for key, value in kwargs.items())

@@ -1,0 +1,94 @@
+"""The norms and the rotary embedding, beside transformers' formulas."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from workloads import Workload, liger_rival, ops
+
+
+def _plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def rms_norm(
+    rows: int, width: int, dtype: torch.dtype = torch.bfloat16, training: bool = False
+) -> Workload:
+    return Workload(
+        f"rms_norm {rows}x{width}",
+        ops.rms_norm,
+        _plain_rms_norm,
+        [(rows, width)],
+        dtype,
+        training,
+        rivals={"aten": lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6)}
+        | liger_rival("rms_norm", "LigerRMSNormFunction", 1e-6, 0.0, "llama", False),
+        weights=[(width,)],
+    )
+
+
+def add_rms_norm(
+    rows: int, width: int, dtype: torch.dtype = torch.bfloat16, training: bool = False
+) -> Workload:
+    def plain(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return _plain_rms_norm(total := x + residual, weight), total
+
+    return Workload(
+        f"add_rms_norm {rows}x{width}",
+        ops.add_rms_norm,
+        plain,
+        [(rows, width)] * 2,
+        dtype,
+        training,
+        weights=[(width,)],
+        passes_over_inputs=2,  # The backward reads the sum, and writes one gradient for both.
+        results=2,
+    )
+
+
+def layer_norm(
+    rows: int, width: int, dtype: torch.dtype = torch.bfloat16, training: bool = False
+) -> Workload:
+    return Workload(
+        f"layer_norm {rows}x{width}",
+        ops.layer_norm,
+        lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+        [(rows, width)],
+        dtype,
+        training,
+        weights=[(width,)] * 2,
+    )
+
+
+def _plain_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def rotary_qk(
+    batch: int,
+    length: int,
+    heads: tuple[int, int] = (32, 8),
+    size: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
+    training: bool = False,
+) -> Workload:
+    """On transposed views of the projections, as attention layers have them."""
+
+    def ours(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return ops.rotary_qk(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+    def plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        return tuple(_plain_rotary(x.transpose(1, 2), cos, sin) for x in (q, k))
+
+    return Workload(
+        f"rotary_qk {batch}x{length}x({heads[0]}+{heads[1]})x{size}",
+        ours,
+        plain,
+        [(batch, length, count, size) for count in heads],
+        dtype,
+        training,
+        extras=lambda device: list(torch.randn(2, length, size, dtype=dtype, device=device)),
+        passes_over_inputs=2,
+        results=2,
+    )

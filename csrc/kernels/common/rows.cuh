@@ -1,0 +1,148 @@
+// The row kernel: reduces each row and then maps it, and may add up terms down the columns.
+#pragma once
+
+#include <concepts>
+
+#include "api/partials.h"
+#include "core/row_plan.h"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/row.cuh"
+
+namespace fused_ops::cuda {
+
+// Its methods take a Row: load_shared() gives what all rows use and load() one row's inputs, from
+// which operator()(row, shared, inputs, column_sums) makes that row's outputs.
+template <class Op>
+concept RowOperation = requires {
+  typename Op::R;
+  { Op::kWidth * Op::kPacks } -> std::same_as<int>;  // The elements that a thread holds.
+  { Op::kUsualThreads + Op::kMostThreads } -> std::same_as<int>;  // In a block.
+  { +Op::kReductions } -> std::same_as<int>;                      // The most calls of Row::reduce.
+  { +Op::kColumnSums } -> std::same_as<int>;
+};
+
+template <class Op>
+using RowOf = Row<typename Op::R, Op::kWidth, Op::kPacks>;
+
+template <class T, class Op>
+using ForColumnSums = Array<T, Op::kColumnSums ? Op::kColumnSums : 1>;
+
+// A thread's sums over its rows, by pack and element.
+template <class Op>
+using ColumnSums = ForColumnSums<Array<Array<typename Op::R, Op::kWidth>, Op::kPacks>, Op>;
+
+// Adds the sums of a block's rows, in a fixed order, into its row of `partials`.
+template <class Op, class R>
+__device__ __forceinline__ void store_column_sums(
+    const Array<Array<R, Op::kWidth>, Op::kPacks>& sums, R* partials, int columns) {
+  constexpr int kWidth = Op::kWidth;
+  __shared__ Array<R, kWidth> staged[Op::kMostThreads];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  const int group = max(blockDim.x, kWarpSize);  // Shuffles add the rows within a warp.
+#pragma unroll
+  for (int pack = 0; pack < Op::kPacks; ++pack) {
+    __syncthreads();
+    staged[thread] = combine_lanes(sums[pack], blockDim.x, kWarpSize, Add{});
+    __syncthreads();
+    const int first = RowOf<Op>::column(pack, /*lane=*/0);
+    FUSED_OPS_NO_UNROLL
+    for (int i = thread; i < blockDim.x * kWidth && first + i < columns; i += threads) {
+      R total = 0;
+#pragma unroll 4
+      for (int from = i / kWidth; from < threads; from += group) total += staged[from][i % kWidth];
+      partials[int64_t(blockIdx.x) * columns + first + i] = total;
+    }
+  }
+}
+
+// With column sums, a block stays for many rows, and loads each while it works on the one before.
+template <RowOperation Op>
+__global__ __launch_bounds__(Op::kMostThreads, 1) void row_kernel(
+    const Op op, const __grid_constant__ RowWork<typename Op::R> work,
+    const ForColumnSums<typename Op::R*, Op> column_partials) {
+  int64_t index = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+  RowOf<Op> first(work, index);
+  await_earlier_kernels();
+  auto inputs = op.load(first);
+  const auto shared = op.load_shared(first);
+  ColumnSums<Op> sums{};
+  if constexpr (Op::kColumnSums == 0) {
+    op(first, shared, inputs, sums);
+  } else {
+    const int64_t step = int64_t(gridDim.x) * blockDim.y;
+    FUSED_OPS_NO_UNROLL
+    for (int turn = 0; index - threadIdx.y < work.rows; index += step) {
+      const auto current = inputs;
+      inputs = op.load(RowOf<Op>(work, index + step));
+      RowOf<Op> row(work, index, turn);
+      op(row, shared, current, sums);
+      turn = row.next_turn();
+    }
+#pragma unroll
+    for (int k = 0; k < Op::kColumnSums; ++k) {
+      if (column_partials[k]) store_column_sums<Op>(sums[k], column_partials[k], work.columns);
+    }
+  }
+}
+
+// `rows` comes from make_rows, and has at most kMaxIndexedAxes further axes. Each of the column
+// sums' `totals` is a dense vector, or absent.
+template <RowOperation Op>
+void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
+                  const ForColumnSums<Buffer, Op>& totals = {}) {
+  using R = typename Op::R;
+  const int64_t columns = rows.axes[0].size;
+  RowWork<R> work{.starts = {Axes(rows.axes.begin() + 1, rows.axes.end()), 1},
+                  .rows = row_count(rows),
+                  .columns = int(columns)};
+  std::copy_n(rows.operands.begin(), kRowOperands, work.operands);
+  std::copy_n(rows.axes[0].strides.begin(), kRowOperands, work.column_strides);
+
+  const RowShape shape{work.rows, columns / Op::kWidth, Op::kPacks, Op::kUsualThreads,
+                       Op::kMostThreads};
+  const RowGrid plan = Op::kColumnSums > 0
+                           ? plan_rows_and_columns(shape, device_info(gpu.device).multiprocessors)
+                           : plan_rows(shape);
+  const Grid grid{dim3(plan.blocks, plan.segments), dim3(plan.lanes, plan.rows_in_block)};
+
+  ForColumnSums<R*, Op> column_partials{};
+  std::shared_ptr<char> row_memory, column_memory[std::size(column_partials.items)];
+  if (plan.segments > 1) {
+    const size_t count = Op::kReductions * work.rows * plan.segments;
+    row_memory = gpu.allocate(gpu.device, count * sizeof(*work.partials));
+    work.partials = reinterpret_cast<decltype(work.partials)>(row_memory.get());
+    for (; work.pass < Op::kReductions; ++work.pass) {
+      launch(gpu, row_kernel<Op>, grid, op, work, column_partials);
+    }
+  }
+  for (int k = 0; k < Op::kColumnSums; ++k) {
+    if (!totals[k].data) continue;
+    column_memory[k] = gpu.allocate(gpu.device, plan.blocks * columns * sizeof(R));
+    column_partials[k] = reinterpret_cast<R*>(column_memory[k].get());
+  }
+  launch(gpu, row_kernel<Op>, grid, op, work, column_partials);
+  for (int k = 0; k < Op::kColumnSums; ++k) {
+    if (totals[k].data) add_partial_rows(gpu, column_partials[k], plan.blocks, columns, totals[k]);
+  }
+}
+
+// Calls visit<A, B, kWidth>() with the types of two dtypes and the widest pack, or else with the
+// type of the arithmetic and single elements. Without kMixed, the two must be the same.
+template <bool kMixed, class Visitor>
+void visit_row_types(const Loop& rows, DType first, DType second, Visitor&& visit) {
+  if (first == DType::kFloat64) return visit.template operator()<double, double, 1>();
+  const bool has_kernel = first == second || is_half(first) != is_half(second);
+  const int width = is_half(first) && is_half(second) ? 8 : 4;
+  if (!has_kernel || !packs_into(rows, width)) return visit.template operator()<float, float, 1>();
+
+  using Packed = Types<Half, BFloat16, float>;
+  visit_dtype(Packed{}, first, [&]<class A>() {
+    visit_dtype(Packed{}, second, [&]<class B>() {
+      if constexpr (std::is_same_v<A, B> || (kMixed && sizeof(A) != sizeof(B))) {
+        visit.template operator()<A, B, kPackBytes / std::max(sizeof(A), sizeof(B))>();
+      }
+    });
+  });
+}
+
+}  // namespace fused_ops::cuda

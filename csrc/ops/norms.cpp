@@ -1,0 +1,204 @@
+#include "api/norms.h"
+
+#include <cmath>
+
+#include "core/indexer.h"
+#include "ops/common/checks.h"
+#include "shim/device.h"
+#include "shim/library.h"
+
+namespace fused_ops::ops {
+namespace {
+
+// The checked weight and bias, as the kernels take them.
+class Parameters {
+ public:
+  // `sizes` and `device` are the input's. `widest` holds the values of all other tensors.
+  Parameters(const Checks& checks, ShapeRef sizes, Device device, DType widest, bool is_centred,
+             OptionalTensor weight, OptionalTensor bias, double eps, double offset)
+      : vectors_{std::move(weight), std::move(bias)}, arithmetic_(arithmetic_type(widest)) {
+    if (!(eps >= 0 && std::isfinite(eps))) {
+      checks.fail("eps must be finite and not negative, but got ", eps);
+    }
+    if (!std::isfinite(offset)) checks.fail("offset must be finite, but got ", offset);
+    for (int k = 0; k < 2; ++k) {
+      if (!vectors_[k]) continue;
+      const char* name = k == 0 ? "weight" : "bias";
+      checks.floating(name, *vectors_[k]);
+      checks.same_device(name, *vectors_[k], "x", device);
+      if (!std::ranges::equal(vectors_[k]->sizes(), sizes.last(1))) {
+        checks.fail(name, " must have shape ", describe(sizes.last(1)), ", but got ",
+                    describe(vectors_[k]->sizes()));
+      }
+      dtypes_[k] = vectors_[k]->dtype();
+    }
+    const auto is_alike = [&](int k) { return !vectors_[k] || dtypes_[k] == widest; };
+    const DType dtype = is_alike(0) && is_alike(1) ? widest : arithmetic_;
+    norm_ = {is_centred, eps, vectors_[0] ? offset : 0, dense(vectors_[0], dtype),
+             dense(vectors_[1], dtype)};
+  }
+
+  const Norm& norm() const { return norm_; }
+
+  DType stand_in(DType dtype) const { return readable_type(dtype, arithmetic_); }
+  Tensor converted(Tensor tensor) const { return std::move(tensor).to(stand_in(tensor.dtype())); }
+
+  // For the weight (0) or the bias (1).
+  Tensor empty_gradient(int k, bool needed, const Tensor& x) const {
+    const Shape sizes{needed && vectors_[k] ? x.sizes().back() : 0};
+    return Tensor::empty(sizes, ScalarType::of(stand_in(dtypes_[k])), x.device());
+  }
+
+  Tensor finish_gradient(int k, Tensor gradient) const {
+    return std::move(gradient).to(dtypes_[k]);
+  }
+
+ private:
+  static Buffer dense(OptionalTensor& vector, DType dtype) {
+    if (!vector) return {};
+    vector = std::move(*vector).to(dtype);
+    const View& view = vector->view();
+    if (view.strides[0] != 1 || reinterpret_cast<uintptr_t>(view.buffer.data) % 16) {
+      vector = vector->contiguous_copy(view.sizes);
+    }
+    return vector->view().buffer;
+  }
+
+  OptionalTensor vectors_[2];
+  DType dtypes_[2] = {DType::kFloat32, DType::kFloat32};
+  DType arithmetic_;
+  Norm norm_;
+};
+
+View view_of(const OptionalTensor& tensor) { return tensor ? tensor->view() : View{}; }
+
+// walk() gives the rows. If they have too many axes to index, the inputs become dense copies with
+// the outputs' strides.
+template <class Walk>
+Loop indexable_rows(ShapeRef sizes, ShapeRef strides, std::initializer_list<Tensor*> inputs,
+                    const Walk& walk) {
+  const Loop rows = walk();
+  if (rows.axes.size() <= 1 + kMaxIndexedAxes) return rows;
+  for (Tensor* input : inputs) {
+    if (input) *input = input->copy(sizes, strides);
+  }
+  return walk();
+}
+
+void run_forward(const Parameters& parameters, Tensor x, OptionalTensor residual,
+                 const Tensor& result, const View& sum = {}) {
+  if (result.numel() == 0) return;
+  const ShapeRef sizes = result.sizes();
+  const Loop rows =
+      indexable_rows(sizes, result.view().strides, {&x, residual ? &*residual : nullptr}, [&] {
+        return make_rows(sizes, {x.view(), view_of(residual), result.view(), sum}, /*leader=*/2);
+      });
+  on_device(result.device(), [&](auto backend) { norm_forward(backend, rows, parameters.norm()); });
+}
+
+Tensor normalize(const Parameters& parameters, Tensor x, DType dtype) {
+  const Shape strides = dense_strides(x.sizes(), {x.view()});
+  Tensor result =
+      Tensor::empty(x.sizes(), strides, ScalarType::of(parameters.stand_in(dtype)), x.device());
+  run_forward(parameters, parameters.converted(std::move(x)), {}, result);
+  return std::move(result).to(dtype);
+}
+
+Tensor rms_norm(Tensor x, OptionalTensor weight, double eps, double offset,
+                std::optional<ScalarType> type) {
+  const Checks checks("rms_norm");
+  checks.rows("x", x);
+  if (type) checks.floating("dtype", *type);
+  const DType dtype = type ? type->dtype() : x.dtype();
+  const Parameters parameters(checks, x.sizes(), x.device(), promote(x.dtype(), dtype),
+                              /*is_centred=*/false, std::move(weight), {}, eps, offset);
+  return normalize(parameters, std::move(x), dtype);
+}
+
+Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
+  const Checks checks("layer_norm");
+  checks.rows("x", x);
+  const DType dtype = x.dtype();
+  const Parameters parameters(checks, x.sizes(), x.device(), dtype, /*is_centred=*/true,
+                              std::move(weight), std::move(bias), eps, /*offset=*/0);
+  return normalize(parameters, std::move(x), dtype);
+}
+
+std::tuple<Tensor, Tensor> add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight,
+                                        double eps, double offset) {
+  const Checks checks("add_rms_norm");
+  checks.rows("x", x);
+  checks.rows("residual", residual);
+  checks.same_device("residual", residual, "x", x.device());
+  const Combined both = combine(checks, "x", x, "residual", residual);
+  const Parameters parameters(checks, both.sizes, both.device, both.promoted, /*is_centred=*/false,
+                              std::move(weight), {}, eps, offset);
+  Tensor result = both.empty(both.promoted), sum = both.empty(both.promoted);
+  run_forward(parameters, parameters.converted(std::move(x)),
+              parameters.converted(std::move(residual)), result, sum.view());
+  return {std::move(result), std::move(sum)};
+}
+
+// Of the norm's input, the weight and the bias. One that is not needed has no elements.
+std::tuple<Tensor, Tensor, Tensor> gradients(Tensor grad, OptionalTensor sum_grad, Tensor x,
+                                             OptionalTensor weight, OptionalTensor bias, double eps,
+                                             double offset, bool is_centred, bool needs_x,
+                                             bool needs_weight, bool needs_bias) {
+  const Checks checks("_norm_backward");
+  checks.rows("x", x);
+  checks.gradient(grad, x.sizes(), x.device());
+  if (sum_grad) checks.gradient(*sum_grad, x.sizes(), x.device());
+  if (is_centred ? sum_grad.has_value() : bias.has_value()) {
+    checks.fail("a layer norm has no sum, and an RMS norm no bias");
+  }
+  const DType dtype = x.dtype();
+  if (is_centred || sum_grad) grad = std::move(grad).to(dtype);
+  if (sum_grad) sum_grad = std::move(*sum_grad).to(dtype);
+  const Parameters parameters(checks, x.sizes(), x.device(), promote(dtype, grad.dtype()),
+                              is_centred, std::move(weight), std::move(bias), eps, offset);
+  x = parameters.converted(std::move(x));
+  grad = parameters.converted(std::move(grad));
+
+  Tensor x_grad =
+      needs_x ? Tensor::empty_like(x) : Tensor::empty(Shape{0}, x.scalar_type(), x.device());
+  Tensor weight_grad = parameters.empty_gradient(0, needs_weight, x);
+  Tensor bias_grad = parameters.empty_gradient(1, needs_bias, x);
+  if (x.numel() == 0) {
+    weight_grad.fill(0);
+    bias_grad.fill(0);
+  } else {
+    const Shape sizes(x.sizes().begin(), x.sizes().end());
+    const Loop rows = indexable_rows(
+        sizes, dense_strides(sizes, {x.view()}), {&x, &grad, sum_grad ? &*sum_grad : nullptr}, [&] {
+          return make_rows(sizes, {x.view(), grad.view(), view_of(sum_grad), x_grad.view_or_none()},
+                           /*leader=*/0);
+        });
+    on_device(x.device(), [&](auto backend) {
+      norm_backward(backend, rows, parameters.norm(), weight_grad.view_or_none().buffer,
+                    bias_grad.view_or_none().buffer);
+    });
+  }
+  return {std::move(x_grad).to(dtype), parameters.finish_gradient(0, std::move(weight_grad)),
+          parameters.finish_gradient(1, std::move(bias_grad))};
+}
+
+constexpr Binding kBindings[] = {
+    {"rms_norm(Tensor x, Tensor? weight, float eps=1e-6, float offset=0.0, ScalarType? dtype=None) "
+     "-> Tensor",
+     boxed<rms_norm>},
+    {"add_rms_norm(Tensor x, Tensor residual, Tensor? weight, float eps=1e-6, float offset=0.0) "
+     "-> (Tensor, Tensor)",
+     boxed<add_rms_norm>},
+    {"layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps=1e-5) -> Tensor",
+     boxed<layer_norm>},
+    {"_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor? bias, "
+     "float eps, float offset, bool is_centred, bool needs_x, bool needs_weight, bool needs_bias) "
+     "-> (Tensor, Tensor, Tensor)",
+     boxed<gradients>},
+};
+
+}  // namespace
+
+extern constinit const Family kNorms = kBindings;
+
+}  // namespace fused_ops::ops

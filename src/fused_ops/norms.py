@@ -1,0 +1,373 @@
+"""RMS and layer norms, over the last dimension."""
+
+# mypy: no-warn-return-any
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fused_ops._dispatch import binary
+from fused_ops._dispatch.checks import Checks, widened
+from fused_ops._dispatch.layout import empty_like, same_shape
+from fused_ops._dispatch.operator import Gradients, Named, Operator, differentiate
+from fused_ops._dispatch.registration import register, register_private
+from fused_ops._dispatch.samples import Sample
+from fused_ops._dispatch.sharding import Labels, Rule, aligned
+from fused_ops._runtime.late_imports import after_import
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x * rsqrt(mean(x²) + eps) * (offset + weight)`, over the last dimension.
+
+    Args:
+        x: The input.
+        weight: A vector of any floating dtype. With None, nothing is multiplied.
+        eps: Added to the mean square.
+        offset: Added to the weight, before any rounding. Gemma has 1.
+        dtype: The result's, by default that of `x`.
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.rms_norm(x, weight, eps, offset, dtype)
+    return _rms_norm(x, weight, eps, offset, dtype)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The `rms_norm` of `x + residual`, then that sum, which is all that it saves of the two."""
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.add_rms_norm(x, residual, weight, eps, offset)
+    return _add_rms_norm(x, residual, weight, eps, offset)
+
+
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5) -> Tensor:
+    """`(x - mean(x)) * rsqrt(variance(x) + eps) * weight + bias`, over the last dimension.
+
+    The parameters are vectors of any floating dtype, or None. The result has the dtype of `x`.
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.layer_norm(x, weight, bias, eps)
+    return _layer_norm(x, weight, bias, eps)
+
+
+def _check_options(checks: Checks, eps: float, offset: float = 0.0) -> None:
+    if not 0 <= eps < math.inf:
+        checks.fail(f"eps must be finite and not negative, but got {eps:g}")
+    if not math.isfinite(offset):
+        checks.fail(f"offset must be finite, but got {offset:g}")
+
+
+def _check_parameters(checks: Checks, x: Tensor, features: int, **given: Tensor | None) -> None:
+    for name, vector in given.items():
+        if vector is not None:
+            checks.floating(name, vector)
+            checks.same_device(name, vector, "x", x)
+            if not same_shape(vector.shape, [features]):
+                checks.fail(f"{name} must have shape [{features}], but got {list(vector.shape)}")
+
+
+def _scaled(
+    normalized: Tensor, weight: Tensor | None, bias: Tensor | None = None, offset: float = 0.0
+) -> Tensor:
+    if weight is not None:
+        weight = weight.to(normalized.dtype)
+        normalized = normalized * (weight + offset if offset else weight)
+    return normalized if bias is None else normalized + bias.to(normalized.dtype)
+
+
+def _over_rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def _rms_formula(
+    x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None = None
+) -> Tensor:
+    arithmetic = widened(torch.promote_types(x.dtype, dtype or x.dtype))
+    return _scaled(_over_rms(x.to(arithmetic), eps), weight, None, offset).to(dtype or x.dtype)
+
+
+def _aligned(vector: Tensor | None, dim: int | None, rank: int) -> Tensor | None:
+    return None if vector is None else binary.align_batch(vector, dim, rank)
+
+
+def _row_labels(x: Tensor) -> Labels:
+    return [*range(x.dim() - 1), None]
+
+
+@dataclass(frozen=True)
+class _NormSample(Sample):
+    def companions(self, x: Tensor) -> list[Tensor]:
+        def make(name: str) -> Tensor:
+            return torch.randn_like(x) if name == "residual" else x.new_empty(x.shape[-1]).normal_()
+
+        return [make(name) for name in self.tensors[1:]]
+
+
+def _eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return weight * _over_rms(x.float(), 1e-6).to(x.dtype)
+
+
+class _RmsNorm(Operator):
+    samples = (
+        _NormSample("rms_norm", "rms_norm", ("x", "weight"), sums=True, eager=_eager_rms_norm),
+        _NormSample("rms_norm_alone", "rms_norm", options={"eps": 0.25}, sums=True),
+    )
+
+    def check(
+        self, x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
+    ) -> None:
+        self.checks.rows("x", x)
+        if dtype is not None:
+            self.checks.floating_dtype("dtype", dtype)
+        _check_options(self.checks, eps, offset)
+        _check_parameters(self.checks, x, x.shape[-1], weight=weight)
+
+    def fake(
+        self, x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
+    ) -> Tensor:
+        return empty_like(x, dtype=dtype)
+
+    def reference(
+        self, x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
+    ) -> Tensor:
+        return _rms_formula(x, weight, eps, offset, dtype)
+
+    def backward(
+        self,
+        needs: Named,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        offset: float,
+        dtype: torch.dtype | None,
+    ) -> Gradients:
+        grads = _backward(
+            grad, None, x, weight, None, eps, offset, False, needs.x, needs.weight, False
+        )
+        return {"x": grads[0], "weight": grads[1]}
+
+    def batched(
+        self,
+        in_dims: Named,
+        x: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        offset: float,
+        dtype: torch.dtype | None,
+    ) -> Tensor:
+        rank = x.dim() - (in_dims.x is not None)
+        x = binary.align_batch(x, in_dims.x, rank)
+        if in_dims.weight is None:
+            return rms_norm(x, weight, eps, offset, dtype)
+        return _rms_formula(x, _aligned(weight, in_dims.weight, rank), eps, offset, dtype)
+
+    def sharding(self, x: Tensor, *options: object) -> Rule:
+        return Rule({"x": _row_labels(x), "weight": [None]}, [_row_labels(x)])
+
+
+class _AddRmsNorm(Operator):
+    saved_results = ("sum",)
+    takes_missing_grads = True
+    samples = (
+        _NormSample(
+            "add_rms_norm",
+            "add_rms_norm",
+            ("x", "residual", "weight"),
+            sums=True,
+            eager=lambda x, residual, weight: _eager_rms_norm(x + residual, weight),
+        ),
+    )
+
+    def check(
+        self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
+    ) -> None:
+        self.checks.rows("x", x)
+        self.checks.rows("residual", residual)
+        self.checks.same_device("residual", residual, "x", x)
+        self.checks.broadcast("x", x, "residual", residual)
+        _check_options(self.checks, eps, offset)
+        _check_parameters(self.checks, x, binary.combined(x, residual).shape[-1], weight=weight)
+
+    def fake(self, x: Tensor, residual: Tensor, *options: object) -> tuple[Tensor, Tensor]:
+        dtype = binary.combined(x, residual).promoted
+        return binary.empty_result(x, residual, dtype), binary.empty_result(x, residual, dtype)
+
+    def reference(
+        self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
+    ) -> tuple[Tensor, Tensor]:
+        sum = x + residual
+        return _rms_formula(sum, weight, eps, offset), sum
+
+    def saves(self, needs: Named) -> tuple[str, ...]:
+        return "weight", "sum"
+
+    def backward(
+        self,
+        needs: Named,
+        grad: tuple[Tensor | None, Tensor | None],
+        x: None,
+        residual: None,
+        weight: Tensor | None,
+        eps: float,
+        offset: float,
+        sum: Tensor,
+    ) -> Gradients:
+        if grad[0] is None:
+            return {"x": grad[1], "residual": grad[1]}
+        needs_sum = needs.x or needs.residual
+        grads = _backward(
+            *grad, sum, weight, None, eps, offset, False, needs_sum, needs.weight, False
+        )
+        return {"x": grads[0], "residual": grads[0], "weight": grads[1]}
+
+    def differentiable_backward(
+        self,
+        needs: Named,
+        grad: tuple[Tensor | None, Tensor | None],
+        x: None,
+        residual: None,
+        weight: Tensor | None,
+        eps: float,
+        offset: float,
+        sum: Tensor,
+    ) -> Gradients:
+        norm_grad, total = grad
+        found: dict[str, Tensor] = {}
+        if norm_grad is not None:
+            wanted = Named(sum=True, weight=needs.weight, eps=False, offset=False)
+            found = differentiate(
+                _rms_formula, wanted, norm_grad, sum=sum, weight=weight, eps=eps, offset=offset
+            )
+            total = found["sum"] if total is None else found["sum"] + total
+        return {**found, "x": total, "residual": total}
+
+    def batched(
+        self,
+        in_dims: Named,
+        x: Tensor,
+        residual: Tensor,
+        weight: Tensor | None,
+        eps: float,
+        offset: float,
+    ) -> tuple[Tensor, Tensor]:
+        rank = max(
+            x.dim() - (in_dims.x is not None), residual.dim() - (in_dims.residual is not None)
+        )
+        x, residual, _ = binary.batch_first(x, in_dims.x, residual, in_dims.residual)
+        if in_dims.weight is None:
+            return add_rms_norm(x, residual, weight, eps, offset)
+        norm, sum = self.reference(x, residual, _aligned(weight, in_dims.weight, rank), eps, offset)
+        return norm, sum.expand_as(norm)
+
+    def sharding(self, x: Tensor, residual: Tensor, *options: object) -> Rule:
+        shape = binary.combined(x, residual).shape
+        rows = [*range(len(shape) - 1), None]
+        terms = {"x": x, "residual": residual}
+        labels = {name: [*aligned(term, shape)[:-1], None] for name, term in terms.items()}
+        return Rule({**labels, "weight": [None]}, [rows, rows])
+
+
+class _LayerNorm(Operator):
+    samples = (
+        _NormSample(
+            "layer_norm",
+            "layer_norm",
+            ("x", "weight", "bias"),
+            sums=True,
+            eager=lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
+        ),
+    )
+
+    def check(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        self.checks.rows("x", x)
+        _check_options(self.checks, eps)
+        _check_parameters(self.checks, x, x.shape[-1], weight=weight, bias=bias)
+
+    def fake(self, x: Tensor, *options: object) -> Tensor:
+        return empty_like(x)
+
+    def reference(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        centred = x.to(widened(x.dtype))
+        for _ in range(2):  # The second mean is the first one's rounding error.
+            centred = centred - centred.mean(-1, keepdim=True)
+        return _scaled(_over_rms(centred, eps), weight, bias).to(x.dtype)
+
+    def backward(
+        self,
+        needs: Named,
+        grad: Tensor,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+    ) -> Gradients:
+        grads = _backward(
+            grad, None, x, weight, bias, eps, 0.0, True, needs.x, needs.weight, needs.bias
+        )
+        return {"x": grads[0], "weight": grads[1], "bias": grads[2]}
+
+    def batched(
+        self, in_dims: Named, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        rank = x.dim() - (in_dims.x is not None)
+        x = binary.align_batch(x, in_dims.x, rank)
+        weight, bias = _aligned(weight, in_dims.weight, rank), _aligned(bias, in_dims.bias, rank)
+        has_one_set = in_dims.weight is None and in_dims.bias is None
+        return (layer_norm if has_one_set else self.reference)(x, weight, bias, eps)
+
+    def sharding(self, x: Tensor, *options: object) -> Rule:
+        return Rule({"x": _row_labels(x), "weight": [None], "bias": [None]}, [_row_labels(x)])
+
+
+def _backward_fake(
+    grad: Tensor,
+    sum_grad: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    is_centred: bool,
+    needs_x: bool,
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    def of(vector: Tensor | None, needed: bool) -> Tensor:
+        if vector is None:
+            return x.new_empty(0, dtype=torch.float32)
+        return vector.new_empty(vector.shape if needed else 0)
+
+    x_grad = empty_like(x) if needs_x else x.new_empty(0)
+    return x_grad, of(weight, needs_weight), of(bias, needs_bias)
+
+
+def _let_jagged_tensors_through(ops: Any) -> None:
+    """They take any function called `rms_norm` for PyTorch's own, and so would refuse ours."""
+    special_cases = ops.jagged_torch_function
+
+    def unless_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function is torch.ops.fused_ops.rms_norm:
+            raise NotImplementedError(function)  # Then the dispatcher gets it.
+        return special_cases(function, *args, **kwargs)
+
+    ops.jagged_torch_function = unless_ours
+
+
+_rms_norm = register(_RmsNorm("rms_norm"))
+_add_rms_norm = register(_AddRmsNorm("add_rms_norm"))
+_layer_norm = register(_LayerNorm("layer_norm"))
+_backward = register_private("_norm_backward", _backward_fake)
+after_import("torch.nested._internal.ops", _let_jagged_tensors_through)
