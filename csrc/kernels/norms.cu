@@ -75,17 +75,15 @@ constexpr int forward_packs(int width, int parameter_bytes) {
 }
 
 // As many as fit the registers, beside the next row's and the parameters' gradients.
-constexpr int backward_packs(NormKind kind, int width) {
-  return width == 1 || (width == 4 && kind == NormKind::kRms) ? 4 : 2;
-}
+constexpr int backward_packs(int width) { return width == 1 ? 4 : 2; }
 
 template <NormKind kKind, class W, int kWidth>
 using ForwardOperation = NormOperation<kKind, W, kWidth, forward_packs(kWidth, sizeof(W)),
                                        kKind == NormKind::kRms && sizeof(W) * kWidth == kPackBytes>;
 
 template <NormKind kKind, class W, int kWidth>
-using BackwardOperation = NormOperation<kKind, W, kWidth, backward_packs(kKind, kWidth),
-                                        kKind == NormKind::kRms && kWidth != 4>;
+using BackwardOperation =
+    NormOperation<kKind, W, kWidth, backward_packs(kWidth), kKind == NormKind::kRms>;
 
 // Other is the residual's type, or without one the result's.
 template <NormKind kKind, class X, class Other, class W, int kWidth>
