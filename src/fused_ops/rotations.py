@@ -165,11 +165,11 @@ def _batch_size(in_dims: Named, **tensors: Tensor) -> int:
 @dataclass(frozen=True)
 class _RotarySample(Sample):
     def companions(self, x: Tensor) -> list[Tensor]:
-        """The tables repeat along the first dimension, as they would along the heads."""
+        """The tables are alike for all rows, so that a call suits any number of those."""
         width = self.named_options(x).get("width")
-        shape = *x.shape[1:-1], x.shape[-1] if width is None else width // 2
+        size = x.shape[-1] if width is None else width // 2
         return [
-            torch.randn_like(x) if name == "k" else x.new_empty(shape).uniform_(-1, 1)
+            torch.randn_like(x) if name == "k" else x.new_empty(size).uniform_(-1, 1)
             for name in self.tensors[1:]
         ]
 

@@ -26,6 +26,14 @@ def reloaded(module, save, load):
     return load(file)
 
 
+def assert_compiles_to_same(compiled, case, tensors):
+    actual, expected = result_and_grads(compiled, tensors), result_and_grads(case, tensors)
+    # The tables' gradients are plain PyTorch, whose sums Inductor orders in its own way.
+    ours = 1 + len(set(case.tensors) - {"cos", "sin"})
+    assert_same(actual[:ours], expected[:ours])
+    assert_close(actual[ours:], expected[ours:])
+
+
 def our_nodes(script):
     kinds = [node.kind() for node in script.inlined_graph.nodes()]
     return [kind for kind in kinds if kind.startswith("fused_ops::") or kind == "prim::PythonOp"]
@@ -46,7 +54,7 @@ def test_compile_with_dynamic_shapes(device, case):
     for shape, stance in [((4, 6, 16), "default"), ((10, 3, 24), "fail_on_recompile")]:
         tensors = case.inputs(device, shape)
         with torch.compiler.set_stance(stance):
-            assert_same(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
+            assert_compiles_to_same(compiled, case, tensors)
     tensors = permuted_inputs(case, device, 2, 0, 1)
     assert_close(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
 
@@ -71,7 +79,7 @@ def test_compile_with_reduce_overhead(gpu, case):
     for _ in range(4):  # Warm-up, recording, then replays.
         torch.compiler.cudagraph_mark_step_begin()
         tensors = case.inputs(gpu)
-        assert_same(result_and_grads(compiled, tensors), result_and_grads(case, tensors))
+        assert_compiles_to_same(compiled, case, tensors)
 
 
 @pytest.mark.slow

@@ -208,27 +208,16 @@ def test_gated_block_that_reads_an_option_after_its_norm():
         }
 
 
-@pytest.mark.parametrize("cls", [nn.LayerNorm, nn.RMSNorm])
-@pytest.mark.parametrize("affine", [True, False])
-def test_torchs_modules_where_the_input_is_large(gpu, cls, affine):
-    x = torch.randn(2**14, 512, device=gpu)
-    original = cls(512, elementwise_affine=affine, device=gpu)
-    name = "layer_norm" if cls is nn.LayerNorm else "rms_norm"
-    patched = copy.deepcopy(original)
-    assert patch(patched).fusions[0].operator == f"{name} if large"
-    for given, autocast, names in [
-        (x, False, {name}),
-        (x[1:], False, set()),
-        (x.T.contiguous().T, False, set()),
-        (x, True, {name}),
-        (x.bfloat16(), True, set()),
-    ]:
-        with torch.autocast(gpu, torch.bfloat16, autocast), CalledOperators() as called:
-            assert_close(patched(given), original(given))
-        assert called.names == names
-    for form in (*scripted(patched), torch.compile(patched, fullgraph=True, backend="eager")):
-        assert_close(form(x), original(x))
+def test_torchs_modules_stay(device):
+    assert not patch(nn.Sequential(nn.LayerNorm(8), nn.RMSNorm(8)).to(device)).fusions
 
 
-def test_torchs_modules_stay_on_the_cpu():
-    assert not patch(nn.Sequential(nn.LayerNorm(8), nn.RMSNorm(8))).fusions
+def test_one_norm_meets_many_kinds_of_input():
+    """What it remembers of one call must not decide another."""
+    patched, original = twins()
+    for rows in range(1, 300):
+        x = torch.randn(rows, 8)
+        for given in (x, x.half(), x[:, :1], x[:1].expand(rows, 8), x.long()):
+            assert_close(
+                patched(given), original(given), rtol=2e-3, atol=1e-5, check_stride=rows > 1
+            )

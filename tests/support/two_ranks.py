@@ -65,6 +65,10 @@ def broadcasts_and_empty_shards(mesh):
                 *([WHOLE, *map(Shard, range(len(s)))] for s in shapes)
             ):
                 assert_as_whole(function, tensors, mesh, placements)
+    for table in [(5, 6), (4, 1, 3), (1, 5, 6)]:
+        tensors = [torch.randn(shape, dtype=torch.float64) for shape in [(4, 5, 6), table, table]]
+        for of_x, of_tables in itertools.product([WHOLE, *map(Shard, range(3))], [WHOLE, Shard(0)]):
+            assert_as_whole(fused_ops.rotary, tensors, mesh, [of_x, of_tables, WHOLE])
     x = place(torch.randn(4, 6), mesh, Shard(0))
     assert_close(
         fused_ops.welsch_loss(torch.ones(()), x).full_tensor(),

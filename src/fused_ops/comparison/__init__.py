@@ -16,7 +16,6 @@ from fused_ops._runtime.overrides import is_overridden
 from fused_ops.comparison._calls import Call, copy_sharing_weights, take_gradients
 from fused_ops.comparison._result import Comparison, Cost, Difference
 from fused_ops.patching import Fusion, PatchReport, _check_model, patch, unpatch
-from fused_ops.patching._patterns.norm import IF_LARGE
 from fused_ops.patching._report import explained
 
 __all__ = ["Comparison", "Cost", "Difference", "compare"]
@@ -152,8 +151,6 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
             is_smaller = fusion.operator != report.operators.get(fusion.module, fusion.operator)
             cause = "a child is no plain nn.Linear, or a dropout is on"
             return f"ran only {ran}, since {cause}" if is_smaller else None
-        if (fusion.operator or "").endswith(IF_LARGE):  # Below that size, nothing is lost.
-            return None
         if not observer.has_entered(label):
             return "not called"
         if is_overridden():

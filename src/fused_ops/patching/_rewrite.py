@@ -49,20 +49,16 @@ def _rewrite_method(
     whole: Rewritten, module: nn.Module, base: type, name: str, kinds: Sequence[str]
 ) -> None:
     method = inspect.getattr_static(base, name)
-    if type(method) is not FunctionType:
+    if type(method) is not FunctionType or not is_helper(inspect.unwrap(method)):
         return
     findings = {kind: Findings() for kind in kinds}
-    if is_helper(method):
+    if is_helper(method):  # Else a decorator of PyTorch's is around it.
         source, findings = _traced(MethodWriter(method, name, whole.writer, (module, base)), kinds)
         whole.sources |= {name: source} if source else {}
     whole.findings |= findings
     for kind in kinds:
         has_others = any(found.operators for other, found in findings.items() if other != kind)
-        if not is_helper(inspect.unwrap(method)):
-            if taken := PATTERNS[kind].take_over(module, base, whole.writer):
-                whole.sources[name], operator = taken
-                whole.findings[kind] = Findings([operator], [operator])
-        elif PATTERNS[kind].helper_words and not has_others:
+        if PATTERNS[kind].helper_words and not has_others:
             _rewrite_helpers(whole, module, base, name, kind)
 
 

@@ -1,20 +1,22 @@
-"""RMS and layer norms over the last dimension, with their casts and parameters."""
+"""RMS and layer norms over the last dimension, with their casts and parameters.
+
+PyTorch's own modules stay. They are one call with a C++ backward, so a model that waits for
+the host would lose more than our kernels gain.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, is_grad_enabled, nn
 
 from fused_ops import reference
-from fused_ops._dispatch.checks import WIDEST_ROW, widened
+from fused_ops._dispatch.checks import WIDEST_ROW
 from fused_ops._dispatch.registration import quick_overload
-from fused_ops._runtime.decisions import decider
-from fused_ops._runtime.overrides import is_overridden, stock
-from fused_ops._runtime.torch_private import PARAMETERS, any_requires_grad, is_any_autocast_enabled
+from fused_ops._runtime.torch_private import any_requires_grad
 from fused_ops.patching._patterns.pattern import Findings, Pattern
 from fused_ops.patching._tracing.formula import (
     PROBE_ERRORS,
@@ -28,32 +30,13 @@ from fused_ops.patching._tracing.formula import (
     is_cast,
     probe,
 )
-from fused_ops.patching._tracing.guards import has_order, is_floating, makes_no_graph
+from fused_ops.patching._tracing.guards import has_order, is_floating, remembered
 from fused_ops.patching._tracing.helpers import code_of
 from fused_ops.patching._tracing.program import ARITHMETIC, REDUCTIONS, Kind, Lookup, Step
 from fused_ops.patching._tracing.rewriter import Replacement, Rewriter
-from fused_ops.patching._tracing.writer import Writer
-
-IF_LARGE = " if large"
-"""Ends the operator's name in the report, for PyTorch's own modules."""
 
 
 class NormPattern(Pattern):
-    def take_over(self, module: nn.Module, base: Any, writer: Writer) -> tuple[str, str] | None:
-        if base.forward not in (_LAYER_NORM_FORWARD, _RMS_NORM_FORWARD):
-            return None
-        if not (torch.cuda.is_initialized() and all(p.is_cuda for p in module.parameters())):
-            return None
-        is_centred = base.forward is _LAYER_NORM_FORWARD
-        x, inherited = "input" if is_centred else "x", f"{writer.source(base)}.forward"
-        source = (
-            f"def forward(self, {x}):\n"
-            f"    if {writer.source(_is_large)}({x}):\n"
-            f"        return {writer.source(_run_large)}(self, {x}, {inherited}, {is_centred})\n"
-            f"    return {inherited}(self, {x})\n"
-        )
-        return source, ("layer_norm" if is_centred else "rms_norm") + IF_LARGE
-
     def rewrite(self, rewriter: Rewriter) -> Findings:
         findings = Findings()
         for block in rewriter.blocks():
@@ -78,8 +61,10 @@ class NormPattern(Pattern):
 # Recognition
 
 
-class _Norm(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Norm:
     operator: str
+    parameter_count: int
     eps: float
     offset: float
     outcomes: Outcomes
@@ -120,7 +105,7 @@ def _replacements(
             formula, lenders = formula_of(steps, [x, *parameters])
             if norm := _identify(formula, len(parameters)):
                 found = rewriter.writer.new_name()
-                plan = rewriter.test(_plan, norm.outcomes, x, parameters, *lenders, into=found)
+                plan = rewriter.test(_plan, norm, x, *parameters, *lenders, into=found)
                 call = rewriter.step(
                     _run, norm, Lookup(found, None), x, *parameters, name=last.name
                 )
@@ -151,7 +136,7 @@ def _identify(formula: Formula, count: int) -> _Norm | None:
         found += [("layer_norm", 0.0)] * computes(reference.layer_norm, 2, eps)
         if found:
             outcomes = Outcomes(formula, [(2, 3), *[(3,)] * count])
-            return _Norm(found[0][0], eps, found[0][1], outcomes)
+            return _Norm(found[0][0], count, eps, found[0][1], outcomes)
     return None
 
 
@@ -160,73 +145,25 @@ def _identify(formula: Formula, count: int) -> _Norm | None:
 _rms_norm, _layer_norm = quick_overload("rms_norm"), quick_overload("layer_norm")
 
 
-def _plan(outcomes: Outcomes, x: Any, parameters: Sequence[Any], *lenders: Any) -> Outcome | None:
-    if not (makes_no_graph() and is_floating(x) and has_order(x)):
+@remembered
+def _plan(norm: _Norm, x: Tensor, *others: Tensor) -> Outcome | None:
+    """The others are the parameters, then the tensors that lend their dtypes."""
+    if not (is_floating(x) and has_order(x) and x.dim() > 0 and x.shape[-1] <= WIDEST_ROW):
         return None
-    shape = x.shape[-1:]
-    for parameter in parameters:
-        if not is_floating(parameter) or parameter.shape != shape:
-            return None
-    return outcomes.of(x, *parameters, *lenders) if shape and shape[0] <= WIDEST_ROW else None
+    vectors = others[: norm.parameter_count]
+    are_vectors = all(is_floating(each) and each.shape == x.shape[-1:] for each in vectors)
+    return norm.outcomes.of(x, *others) if are_vectors else None
 
 
-def _run(norm: _Norm, outcome: Outcome, *tensors: Any) -> Any:
-    if is_grad_enabled() and any_requires_grad(*tensors):
+def _run(norm: _Norm, outcome: Outcome, x: Tensor, weight: Any = None, bias: Any = None) -> Any:
+    if is_grad_enabled() and any_requires_grad(x, weight, bias):
         # Where eager saves a copy, or nothing, the caller is free to write to the tensor.
-        is_trained = tensors[0].requires_grad
-        pairs = zip(tensors, outcome.saved, strict=False)
-        tensors = tuple(
-            each if is_saved and is_trained else each.clone() for each, is_saved in pairs
-        )
-    x, weight, bias, *_ = *tensors, None, None
+        is_trained, saved = x.requires_grad, outcome.saved
+        x = x if is_trained and saved[0] else x.clone()
+        weight = weight if weight is None or (is_trained and saved[1]) else weight.clone()
+        bias = bias if bias is None else bias.clone()
     if norm.operator == "rms_norm":
-        return _rms_norm(x, weight, norm.eps, norm.offset, outcome.dtype)
+        dtype = None if outcome.dtype is x.dtype else outcome.dtype  # None costs the host less.
+        return _rms_norm(x, weight, norm.eps, norm.offset, dtype)
     x = x.to(torch.promote_types(x.dtype, outcome.dtype))
     return _layer_norm(x, weight, bias, norm.eps).to(outcome.dtype)
-
-
-# PyTorch's own modules are one cheap call, which ours beats only where the GPU's time counts.
-
-_LARGE = 2**23
-_LAYER_NORM_FORWARD, _RMS_NORM_FORWARD = stock(nn.LayerNorm.forward), stock(nn.RMSNorm.forward)
-_LAYER_NORM, _RMS_NORM = stock(F.layer_norm), stock(F.rms_norm)
-
-
-def _is_large(x: Any) -> bool:
-    return makes_no_graph() and type(x) is Tensor and x.is_cuda and x.numel() >= _LARGE
-
-
-def _run_large(module: Any, x: Tensor, inherited: Any, is_centred: bool) -> Any:
-    is_stock = inherited in (_LAYER_NORM_FORWARD, _RMS_NORM_FORWARD) and (
-        F.layer_norm is _LAYER_NORM and F.rms_norm is _RMS_NORM
-    )
-    stored = vars(module)[PARAMETERS]
-    parameters = [
-        stored.get(name, "kept elsewhere") for name in ("weight", "bias")[: 1 + is_centred]
-    ]
-    eps = torch.finfo(widened(x.dtype)).eps if module.eps is None and not is_centred else module.eps
-    is_plain = (
-        is_stock
-        and not is_overridden()
-        and is_floating(x)
-        and x.is_contiguous()
-        and (x.dtype == torch.float32 or not is_any_autocast_enabled())
-        and x.shape[-1:] == module.normalized_shape
-        and x.shape[-1] <= WIDEST_ROW
-        and type(eps) is float
-        and 0 <= eps < 1
-        and all(each is None or _is_vector_like(each, x) for each in parameters)
-    )
-    if not decider(module)(is_plain):
-        return inherited(module, x)
-    return (
-        _layer_norm(x, *parameters, eps)
-        if is_centred
-        else _rms_norm(x, *parameters, eps, 0.0, None)
-    )
-
-
-def _is_vector_like(vector: Any, x: Tensor) -> bool:
-    if not is_floating(vector):
-        return False
-    return (vector.shape, vector.dtype, vector.device) == (x.shape[-1:], x.dtype, x.device)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from fused_ops.patching._tracing.rewriter import Rewriter
-from fused_ops.patching._tracing.writer import Writer
 
 
 @dataclass
@@ -33,10 +32,6 @@ class Pattern(ABC):
     def method(self, module: nn.Module) -> str:
         """The method that may hold the pattern. It may raise an UnsupportedError."""
         return "forward"
-
-    def take_over(self, module: nn.Module, base: type, writer: Writer) -> tuple[str, str] | None:
-        """For PyTorch's own `forward`, which is not traced: a new source, and its operator."""
-        return None
 
     @abstractmethod
     def rewrite(self, rewriter: Rewriter) -> Findings:

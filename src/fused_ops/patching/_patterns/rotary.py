@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -28,7 +28,7 @@ from fused_ops.patching._tracing.formula import (
     probe,
     value_operands,
 )
-from fused_ops.patching._tracing.guards import has_order, is_floating, makes_no_graph
+from fused_ops.patching._tracing.guards import has_order, is_floating, remembered
 from fused_ops.patching._tracing.helpers import helpers_of
 from fused_ops.patching._tracing.program import JOINS, RESHAPES, Kind, Lookup, Step, leaves
 from fused_ops.patching._tracing.rewriter import Replacement, Rewriter
@@ -73,7 +73,8 @@ class _Layout(enum.Enum):
     MIXED = enum.auto()  # The tables have a say too.
 
 
-class _Form(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Form:
     pairs: str
     features_per_entry: int  # Of the tables.
     ranks: frozenset[int]  # Code that counts dimensions from the start suits only one.
@@ -187,8 +188,10 @@ def _replace(rewriter: Rewriter, block: list[Step], group: Sequence[_Rotation]) 
     found, (cos, sin) = rewriter.writer.new_name(), group[0].tables
     steps = list(dict.fromkeys(step for rotation in group for step in rotation.steps))
     results = [rotation.steps[-1] for rotation in group]
-    checked = [(rotation.form, rotation.x, *rotation.lenders) for rotation in group]
-    condition = rewriter.test(_plans, cos, sin, *checked, into=found) & rewriter.unchanged(steps)
+    forms = tuple((rotation.form, len(rotation.lenders)) for rotation in group)
+    checked = [each for rotation in group for each in (rotation.x, *rotation.lenders)]
+    condition = rewriter.test(_plans, forms, cos, sin, *checked, into=found)
+    condition &= rewriter.unchanged(steps)
     inputs = [rotation.x for rotation in group]
     call = rewriter.step(_run, Lookup(found, None), group[0].form.pairs, cos, sin, *inputs)
     taken = [rewriter.step(operator.getitem, call, i, name=s.name) for i, s in enumerate(results)]
@@ -203,15 +206,23 @@ _Plan = tuple[torch.dtype, bool] | None
 """The result's dtype, and whether it must be made contiguous. None if the operator's will do."""
 
 
-def _plans(cos: Any, sin: Any, *turned: tuple[Any, ...]) -> list[_Plan]:
-    """Empty unless each tensor can be turned. Tables that are trained would save more."""
-    if not (makes_no_graph() and is_floating(cos) and is_floating(sin)):
+@remembered
+def _plans(
+    forms: Sequence[tuple[_Form, int]], cos: Tensor, sin: Tensor, *tensors: Tensor
+) -> list[_Plan]:
+    """Empty unless each tensor can be turned. Tables that are trained would save more.
+
+    Each form has its `x` among the tensors, and then that many which lend their dtypes.
+    """
+    if not (is_floating(cos) and is_floating(sin)):
         return []
     table = cos.shape
     if sin.shape != table or (is_grad_enabled() and (cos.requires_grad or sin.requires_grad)):
         return []
     plans: list[_Plan] = []
-    for form, x, *lenders in turned:
+    remaining = iter(tensors)
+    for form, count in forms:
+        x, *lenders = itertools.islice(remaining, 1 + count)
         if not is_floating(x) or not _fits(form, x.shape, table):
             return []
         outcome, is_contiguous = form.outcomes.of(x, cos, sin, *lenders), x.is_contiguous()

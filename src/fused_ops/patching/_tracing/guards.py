@@ -2,18 +2,30 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor, is_grad_enabled, strided
 from torch.compiler import is_compiling
 
 from fused_ops._dispatch import autocast
 from fused_ops._dispatch.checks import FLOAT_DTYPES
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.library import has_kernels
-from fused_ops._runtime.torch_private import PLAIN_TENSORS, runs_only_forward, tracing_state
+from fused_ops._runtime.torch_private import (
+    PLAIN_TENSORS,
+    is_any_autocast_enabled,
+    runs_only_forward,
+    tracing_state,
+)
+
+Plan = TypeVar("Plan")
+
+_TRAITS = attrgetter("__class__", "dtype", "shape", "device", "layout", "requires_grad")
+_STRIDES = Tensor.stride
+_MOST_PLANS = 1024
 
 
 def is_same(value: Any, traced: Any) -> bool:
@@ -55,8 +67,32 @@ def makes_no_graph() -> bool:
     return not (is_compiling() or tracing_state())
 
 
+def remembered(plan: Callable[..., Plan | None]) -> Callable[..., Plan | None]:
+    """For `plan(subject, *tensors)`, which may look at autocast, the grad mode and all but values.
+
+    In a model, looking its answer up costs the host far less. The answer is None in a graph.
+    """
+    known: dict[Any, Plan | None] = {}
+
+    def look_up(subject: Any, *tensors: Any) -> Plan | None:
+        if is_compiling() or tracing_state():
+            return None
+        try:
+            state = subject, is_any_autocast_enabled(), is_grad_enabled()
+            key = state, *map(_TRAITS, tensors), *map(_STRIDES, tensors)
+            return known[key]
+        except (AttributeError, RuntimeError, TypeError):  # No plain tensor.
+            return None
+        except KeyError:
+            if len(known) >= _MOST_PLANS:
+                known.clear()
+            return known.setdefault(key, plan(subject, *tensors))
+
+    return look_up
+
+
 def is_outside_autocast(tensor: Tensor) -> bool:
-    return not (private.is_any_autocast_enabled() and autocast.is_enabled(tensor.device.type))
+    return not (is_any_autocast_enabled() and autocast.is_enabled(tensor.device.type))
 
 
 def snapshot(tensor: Tensor, is_wanted: bool = True, is_exposed: bool = False) -> Tensor:

@@ -21,6 +21,7 @@ from fused_ops.patching._tracing.guards import makes_no_graph
 from fused_ops.patching._tracing.swappable import function_inside, unless_swapped
 from fused_ops.patching._tracing.writer import Writer
 
+_BUILTINS = vars(builtins)
 _DEEPEST = 3  # Of helpers that call helpers.
 
 _StandIns = Mapping[Any, Callable[..., Any]]
@@ -68,7 +69,7 @@ class _LiveGlobals(dict[str, Any]):
         self.stand_ins = {id(original): stand_in for original, stand_in in stand_ins.items()}
 
     def __missing__(self, name: str) -> Any:
-        value = (self.real if name in self.real else vars(builtins))[name]
+        value = (self.real if name in self.real else _BUILTINS)[name]
         return self.stand_ins.get(id(value), value)
 
 
