@@ -56,7 +56,8 @@ def load(card: str) -> Results:
 
 def published(figure: str) -> Results:
     """What a table or a plot of the manual shows, by its name."""
-    return load("NVIDIA H100 80GB HBM3" if figure.startswith("model") else "NVIDIA H200")
+    is_from_h100 = figure.startswith(("model", "norms"))
+    return load("NVIDIA H100 80GB HBM3" if is_from_h100 else "NVIDIA H200")
 
 
 def save(results: Results) -> None:

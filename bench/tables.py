@@ -23,6 +23,11 @@ MODELS = {
     "stable_diffusion": "Stable Diffusion UNet",
 }
 STEPS = {"lora": "LoRA", "checkpointing": "checkpointed", "autocast": "mixed precision"}
+# The saved steps that ran with every kind of fusion. The others ran with `only="gate"`.
+FULLY_PATCHED = {
+    *("llama-prefill", "llama-decoding", "qwen3-prefill", "qwen3-decoding"),
+    *("flan_t5-inference", "flan_t5-training"),
+}
 CONTENDERS = {
     "eager": "Eager",
     "ours": "Patched",
@@ -35,7 +40,7 @@ CONTENDERS = {
 def model_rows(saved: Results) -> dict[str, Case]:
     """By title."""
     return {
-        f"{title}, {STEPS.get(step, step)}": case
+        f"{title}, {STEPS.get(step, step)}{'' if key in FULLY_PATCHED else ' †'}": case
         for model, title in MODELS.items()
         for key, case in saved.group("model").items()
         if (step := key.removeprefix(f"{model}-")) != key
@@ -98,7 +103,7 @@ def gated_mlp(saved: Results) -> str:
     return _layers(saved, "gated_mlp")
 
 
-def elementwise(saved: Results) -> str:
+def _bound_by_memory(saved: Results, of_rows: bool) -> str:
     def row(name: str, case: Case) -> list[str]:
         is_tiny = case["microseconds"]["ceiling"] < 1
         ceiling = "–" if is_tiny else _ratio(case, "ceiling")
@@ -107,9 +112,17 @@ def elementwise(saved: Results) -> str:
             compiled += f"; Liger {_ratio(case, 'liger')}"
         return [_title(name), _time(case), _ratio(case, "eager"), compiled, ceiling]
 
-    cases = saved.group("device").items()
-    rows = (row(name, case) for name, case in cases if "ceiling" in case["ratios"])
+    cases = ((k, c) for k, c in saved.group("device").items() if "ceiling" in c["ratios"])
+    rows = (row(k, c) for k, c in cases if ("norm" in k or "rotary" in k) == of_rows)
     return _table(["Case", "Ours", "Eager", "Compile", "Ceiling"], rows)
+
+
+def elementwise(saved: Results) -> str:
+    return _bound_by_memory(saved, of_rows=False)
+
+
+def norms(saved: Results) -> str:
+    return _bound_by_memory(saved, of_rows=True)
 
 
 def _by_contender(saved: Results, cell: Callable[[Case, str], str]) -> str:

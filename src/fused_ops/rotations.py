@@ -186,7 +186,7 @@ class _Rotary(Operator):
             "rotary_adjacent_partial",
             "rotary",
             ("x", "cos", "sin"),
-            {"pairs": "adjacent", "width": lambda x: max(x.shape[-1] - 2, 0)},
+            {"pairs": "adjacent", "width": lambda x: min(x.shape[-1], 4)},
             sums=True,
         ),
     )
