@@ -1,5 +1,6 @@
 """patch() on the real libraries' classes, with small random weights."""
 
+import contextlib
 import copy
 import pickle
 import sys
@@ -293,6 +294,24 @@ def test_generation_with_a_cache(device):
                 model.generate(prompt.to(device), max_new_tokens=8, do_sample=False), expected
             )
         assert called.names > ROWS
+
+
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+def test_checkpoint_with_a_global_hook_in_one_pass(hooked):
+    original, tokens = build().train(), torch.randint(1, 64, (2, 8))
+    patch(patched := copy.deepcopy(original))
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def during(stage):
+        hook = torch.nn.modules.module.register_module_forward_hook
+        return hook(lambda *_: None) if stage == hooked else contextlib.nullcontext()
+
+    for model in (patched, original):
+        with during("forward"):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        with during("backward"):
+            loss.backward()
+    assert_near(*([p.grad for p in model.parameters()] for model in (patched, original)))
 
 
 def test_a_kernel_from_the_hub_stays():

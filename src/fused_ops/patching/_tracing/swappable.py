@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from fused_ops._runtime.decisions import decider
 from fused_ops._runtime.overrides import is_overridden
 from fused_ops._runtime.torch_private import runs_only_forward
 
@@ -33,6 +34,7 @@ def unless_swapped(wrapper: nn.Module, stand_in: Callable[..., Any]) -> Callable
     def call(*args: Any, **kwargs: Any) -> Any:
         twin, *_ = ((twins and twins.get()) or {}).get(id(wrapper), [wrapper])
         is_plain = cls.forward is forward and runs_only_forward(wrapper) and runs_only_forward(twin)
-        return (stand_in if is_plain and not is_overridden() else wrapper)(*args, **kwargs)
+        is_fused = decider(wrapper)(is_plain and not is_overridden())
+        return (stand_in if is_fused else wrapper)(*args, **kwargs)
 
     return call
