@@ -16,7 +16,7 @@ from fused_ops._dispatch.layout import empty_like, same_shape
 from fused_ops._dispatch.operator import Gradients, Named, Operator, differentiate
 from fused_ops._dispatch.registration import register, register_private
 from fused_ops._dispatch.samples import Sample
-from fused_ops._dispatch.sharding import Labels, Rule, aligned
+from fused_ops._dispatch.sharding import Rule, aligned_rows
 from fused_ops._runtime.late_imports import after_import
 
 
@@ -100,10 +100,6 @@ def _aligned(vector: Tensor | None, dim: int | None, rank: int) -> Tensor | None
     return None if vector is None else binary.align_batch(vector, dim, rank)
 
 
-def _row_labels(x: Tensor) -> Labels:
-    return [*range(x.dim() - 1), None]
-
-
 @dataclass(frozen=True)
 class _NormSample(Sample):
     def companions(self, x: Tensor) -> list[Tensor]:
@@ -173,7 +169,8 @@ class _RmsNorm(Operator):
         return _rms_formula(x, _aligned(weight, in_dims.weight, rank), eps, offset, dtype)
 
     def sharding(self, x: Tensor, *options: object) -> Rule:
-        return Rule({"x": _row_labels(x), "weight": [None]}, [_row_labels(x)])
+        rows = aligned_rows(x, x.shape)
+        return Rule({"x": rows, "weight": [None]}, [rows])
 
 
 class _AddRmsNorm(Operator):
@@ -273,8 +270,7 @@ class _AddRmsNorm(Operator):
     def sharding(self, x: Tensor, residual: Tensor, *options: object) -> Rule:
         shape = binary.combined(x, residual).shape
         rows = [*range(len(shape) - 1), None]
-        terms = {"x": x, "residual": residual}
-        labels = {name: [*aligned(term, shape)[:-1], None] for name, term in terms.items()}
+        labels = {"x": aligned_rows(x, shape), "residual": aligned_rows(residual, shape)}
         return Rule({**labels, "weight": [None]}, [rows, rows])
 
 
@@ -329,7 +325,8 @@ class _LayerNorm(Operator):
         return (layer_norm if has_one_set else self.reference)(x, weight, bias, eps)
 
     def sharding(self, x: Tensor, *options: object) -> Rule:
-        return Rule({"x": _row_labels(x), "weight": [None], "bias": [None]}, [_row_labels(x)])
+        rows = aligned_rows(x, x.shape)
+        return Rule({"x": rows, "weight": [None], "bias": [None]}, [rows])
 
 
 def _backward_fake(

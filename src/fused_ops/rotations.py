@@ -16,7 +16,7 @@ from fused_ops._dispatch.layout import empty_like, holds
 from fused_ops._dispatch.operator import Gradients, Named, Operator
 from fused_ops._dispatch.registration import register, register_private
 from fused_ops._dispatch.samples import Sample
-from fused_ops._dispatch.sharding import Labels, Rule
+from fused_ops._dispatch.sharding import Rule, aligned_rows
 
 PAIRS = ("halves", "adjacent")
 
@@ -220,11 +220,8 @@ class _Rotary(Operator):
         return rotary(*_batched(in_dims, in_dims.x, x, cos, sin, size), pairs, width)
 
     def sharding(self, x: Tensor, cos: Tensor, sin: Tensor, *options: object) -> Rule:
-        def labels(table: Tensor) -> Labels:
-            leading = enumerate(table.shape[:-1], x.dim() - table.dim())
-            return [*(dim if size == x.shape[dim] else None for dim, size in leading), None]
-
-        return Rule({"x": labels(x), "cos": labels(cos), "sin": labels(sin)}, [labels(x)])
+        of_x, of_cos, of_sin = (aligned_rows(each, x.shape) for each in (x, cos, sin))
+        return Rule({"x": of_x, "cos": of_cos, "sin": of_sin}, [of_x])
 
 
 def _apart(

@@ -139,15 +139,14 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
         needs, wanted, _ = plans.get(ctx.needs_input_grad) or plan(ctx.needs_input_grad)
         saved = ctx.saved_tensors
         args = in_order(saved + ctx.options)
-        is_plain = True
-        if keeps and (grads[0] is None or count > 1 or [*map(type, grads[1:])] != no_further_grads):
-            if all(grad is None for grad in grads):
-                return (None,) * len(wanted)
-            is_plain = all(grad is None for grad in grads[count:])
-            grads = (*private.with_zeros(ctx, grads, count), *grads[count:])
         first = grads[0]
         if first is None and (first := next((g for g in grads if g is not None), None)) is None:
             return (None,) * len(wanted)
+        is_plain = True
+        if keeps and (grads[0] is None or count > 1 or [*map(type, grads[1:])] != no_further_grads):
+            is_plain = all(grad is None for grad in grads[count:])
+            grads = (*private.with_zeros(ctx, grads, count), *grads[count:])
+            first = grads[0]
         is_plain = is_plain and not (
             is_grad_enabled()
             or in_func_transform()

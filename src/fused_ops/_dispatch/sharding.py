@@ -32,3 +32,8 @@ def aligned(tensor: Tensor, shape: Sequence[int]) -> Labels:
     """The labels of a tensor that broadcasts to `shape`, whose dimensions go by their numbers."""
     first = len(shape) - tensor.dim()
     return [d if size == shape[d] else None for d, size in enumerate(tensor.shape, first)]
+
+
+def aligned_rows(tensor: Tensor, shape: Sequence[int]) -> Labels:
+    """The same for work on whole rows, which never splits the last dimension."""
+    return [*aligned(tensor, shape)[:-1], None]

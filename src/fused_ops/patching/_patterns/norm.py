@@ -133,7 +133,8 @@ def _identify(formula: Formula, count: int) -> _Norm | None:
     numbers = [0.0, *(number for number in formula.numbers() if abs(number) < 1e30)]
     for eps in (number for number in numbers if number >= 0):
         found = [("rms_norm", o) for o in numbers if computes(reference.rms_norm, 1, eps, o)]
-        found += [("layer_norm", 0.0)] * computes(reference.layer_norm, 2, eps)
+        if computes(reference.layer_norm, 2, eps):
+            found.append(("layer_norm", 0.0))
         if found:
             outcomes = Outcomes(formula, [(2, 3), *[(3,)] * count])
             return _Norm(found[0][0], count, eps, found[0][1], outcomes)

@@ -139,9 +139,10 @@ def _sources(block: Sequence[Step], steps: Sequence[Step]) -> list[Step]:
     wanted, found = set(steps), []
     for step in reversed(block):
         if step in wanted and _is_understood(step):
-            found += [step] * (len(wanted) == 1)
+            if len(wanted) == 1:
+                found.append(step)
             wanted = wanted - {step} | set(value_operands(step))
-    return found + list(wanted) * (len(wanted) == 1)
+    return [*found, *wanted] if len(wanted) == 1 else found
 
 
 @functools.lru_cache(maxsize=1024)

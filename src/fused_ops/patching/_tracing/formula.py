@@ -11,13 +11,10 @@ from torch import Tensor
 
 from fused_ops._dispatch.checks import FLOAT_DTYPES, widened
 from fused_ops._runtime.torch_private import is_any_autocast_enabled, without_autocast
-from fused_ops.patching._tracing.program import CASTS, Kind, Step, leaves, map_leaves
+from fused_ops.patching._tracing.program import CASTS, WIDENED, Kind, Step, leaves, map_leaves
 
 PROBE_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 """What steps raise that are no formula of such tensors."""
-
-# Autocast runs these in float32 on some device. A number divided by a tensor is a `reciprocal`.
-_WIDENED = {"pow", "square", "rsqrt", "reciprocal", "div", "truediv"}
 
 
 def _is_dtype(value: Any) -> bool:
@@ -86,9 +83,7 @@ class Formula:
         """With `widening`, as if autocast did all that it does on any device."""
 
         def prepared(operation: str, tensor: Tensor) -> Tensor:
-            return (
-                tensor.to(widened(tensor.dtype)) if widening and operation in _WIDENED else tensor
-            )
+            return tensor.to(widened(tensor.dtype)) if widening and operation in WIDENED else tensor
 
         return self._run(tensors, lambda _: False, prepared)
 
@@ -158,15 +153,12 @@ class Outcomes:
                 saved = tuple(map(min, plain.saved, wide.saved))
                 self._under_autocast[dtypes] = Outcome(plain.dtype, saved)
 
-    def of(self, *tensors: Any) -> Outcome | None:
+    def of(self, *tensors: Tensor) -> Outcome | None:
         """None unless all are floating-point tensors on one device."""
-        device, dtypes = tensors[0].device, []
-        for tensor in tensors:
-            if not isinstance(tensor, Tensor) or tensor.device != device:
-                return None
-            dtypes.append(tensor.dtype)
+        if len({tensor.device for tensor in tensors}) > 1:
+            return None
         known = self._under_autocast if is_any_autocast_enabled() else self._plain
-        return known.get(tuple(dtypes))
+        return known.get(tuple(tensor.dtype for tensor in tensors))
 
 
 def _outcome(

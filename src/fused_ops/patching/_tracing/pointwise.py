@@ -8,18 +8,24 @@ from typing import Any
 from torch import Tensor
 
 from fused_ops.patching._tracing.formula import cone
-from fused_ops.patching._tracing.program import Kind, Lookup, Step, Trace, leaves, map_leaves
+from fused_ops.patching._tracing.program import (
+    WIDENED,
+    Kind,
+    Lookup,
+    Step,
+    Trace,
+    leaves,
+    map_leaves,
+)
 from fused_ops.patching._tracing.tracer import Tracer
 
 CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
-# Autocast runs these in float32 on some device. A number divided by a tensor is a `reciprocal`.
-_WIDENED = {"div", "truediv", "pow", "square", "exp"}
 # Each is elementwise, continuous and without state. So values on a grid tell all about a formula
 # made of them, but for its derivative at a kink.
 _POINTWISE = {
     *("add", "sub", "mul", "neg", "erf", "erfc", "tanh", "sigmoid", "gelu", "silu", "relu"),
     *CLAMPS,
-    *_WIDENED,
+    *("div", "truediv", "pow", "square", "exp"),
 }
 _KEYWORDS = {"input", "other", "alpha", "exponent", "min", "max", "approximate", "inplace"}
 
@@ -40,7 +46,7 @@ class Inlined:
 
     @property
     def autocast_may_widen(self) -> bool:
-        return any(step.operation in _WIDENED for step in self.steps)
+        return any(step.operation in WIDENED for step in self.steps)
 
     def numbers(self) -> list[float]:
         constants = (leaf for step in self.steps for leaf in leaves((step.args, step.kwargs)))

@@ -17,6 +17,8 @@ ARITHMETIC = {
 REDUCTIONS = {"mean", "var"}
 RESHAPES = {"view", "reshape", "chained", "flatten", "unflatten", "chunk", "split", "unbind"}
 JOINS = {"cat", "concat", "stack"}
+# Autocast runs these in float32 on some device. A number divided by a tensor is a `reciprocal`.
+WIDENED = {"div", "truediv", "pow", "square", "exp", "rsqrt", "reciprocal"}
 _PURE = {
     *(CASTS | ARITHMETIC | REDUCTIONS | RESHAPES | JOINS),
     *("unsqueeze", "transpose", "permute", "contiguous", "repeat_interleave"),

@@ -111,9 +111,7 @@ class Rewriter:
         if not all(step.only_looks for step in passed):
             return None
         choice = _choice(replacement.condition, [], original)
-        needed = set(choice.inputs())
-        for step in reversed(passed):
-            needed.update(step.inputs() if step in needed else ())
+        needed = _needed_by(choice, passed)
         early = [step for step in passed if step in needed]
         if any(step.kind == Kind.READ for step in early):  # The other side would read it again.
             return None
@@ -152,13 +150,12 @@ class Rewriter:
         *before, branch = block
         if branch.kind != Kind.BRANCH:
             return
-        pure = list(itertools.takewhile(lambda step: step.is_pure, reversed(before)))
-        needed = set(branch.inputs())
-        for step in pure:
-            needed.update(step.inputs() if step in needed else ())
-        free = [step for step in reversed(pure) if step not in needed]
+        pure = list(itertools.takewhile(lambda step: step.is_pure, reversed(before)))[::-1]
+        needed = _needed_by(branch, pure)
+        free = [step for step in pure if step not in needed]
         work = [step for step in free if not step.only_looks]
-        moved = [step for step in free if step in work or step in _dependents(free, work)]
+        work += _dependents(free, work)
+        moved = [step for step in free if step in work]
         block[:] = [step for step in block if step not in moved]
         for side in branch.blocks:
             if side[0].kind != Kind.ORIGINAL:
@@ -215,6 +212,13 @@ class Rewriter:
 
 def _substituted(value: Any, steps: Mapping[Step, Step]) -> Any:
     return map_leaves(lambda leaf: steps.get(leaf, leaf) if type(leaf) is Step else leaf, value)
+
+
+def _needed_by(last: Step, earlier: Sequence[Step]) -> set[Step]:
+    needed = set(last.inputs())
+    for step in reversed(earlier):
+        needed.update(step.inputs() if step in needed else ())
+    return needed
 
 
 def _dependents(steps: Sequence[Step], sources: Sequence[Step]) -> list[Step]:
