@@ -23,7 +23,7 @@ MODELS = {
     "stable_diffusion": "Stable Diffusion UNet",
 }
 STEPS = {"lora": "LoRA", "checkpointing": "checkpointed", "autocast": "mixed precision"}
-# The saved steps that ran with every kind of fusion. The others ran with `only="gate"`.
+# The saved steps that ran with every kind of fusion. The others had gates alone.
 FULLY_PATCHED = {
     *("llama-prefill", "llama-decoding", "qwen3-prefill", "qwen3-decoding"),
     *("flan_t5-inference", "flan_t5-training"),
