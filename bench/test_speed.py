@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 import pytest
 import torch
 from conftest import Compare, Targets
+from loss_workloads import cross_entropy, linear_cross_entropy
 from row_workloads import add_rms_norm, layer_norm, rms_norm, rotary_qk
-from timing import bandwidth, graph_timer, peak_bytes, set_count, wall_timer
+from timing import Function, Timer, bandwidth, graph_timer, peak_bytes, set_count, wall_timer
 from workloads import (
     Workload,
     act_mul,
@@ -80,6 +81,15 @@ LINEAR: list[tuple[Workload, Targets]] = [
     (gated_mlp(8192, 1280, 3420), {}),  # Not a multiple of 8, so cuBLAS is slow.
 ]
 
+LOSSES: list[tuple[Workload, Targets]] = [
+    (cross_entropy(4096, 128256), {"ceiling": 0.9}),
+    (cross_entropy(16384, 32000), {"ceiling": 0.9}),
+    (cross_entropy(8192, 50257), {}),  # Its rows are not aligned.
+    (linear_cross_entropy(8192, 2048, 128256), {"compile": 1.05}),
+    (linear_cross_entropy(8192, 1024, 151936), {"compile": 1.15}),
+    (linear_cross_entropy(16384, 768, 50368), {"compile": 1.1}),
+]
+
 # The speed-up over eager: as called normally, and under inference_mode.
 HOST: list[tuple[Workload, float, float]] = [
     (geglu(4, 64), 1.3, 1.8),
@@ -102,6 +112,7 @@ CPU: list[tuple[Workload, Targets]] = [
         (add_rms_norm, 2048, 1.3),
         (layer_norm, 2048, 1.3),
         (lambda rows, heads, dtype: rotary_qk(1, rows, heads, dtype=dtype), (16, 4), 1.3),
+        (cross_entropy, 4096, 1.3),
     ]
     for dtype in (torch.float32, torch.bfloat16)
     for rows in (64, 512, 8192)
@@ -150,8 +161,14 @@ def on_gpu(
     input_sets = [first, *(workload.inputs("cuda") for _ in range(set_count(moved) - 1))]
     contenders = workload.contenders("cuda", compiled=not only)
     contenders = {name: contenders[name] for name in only or contenders}
+
+    def timer(function: Function) -> Timer:
+        if workload.is_long:
+            return wall_timer(function, first, calls=4, to_the_end=True)
+        return graph_timer(function, input_sets)
+
     compare(
-        {name: graph_timer(function, input_sets) for name, function in contenders.items()},
+        {name: timer(function) for name, function in contenders.items()},
         {"compile": TIE, "liger": TIE, "unfused": TIE} | targets,
         ceiling=moved / bandwidth("cuda") if workload.has_ceiling else None,
         peaks={name: peak_bytes(function, first) for name, function in contenders.items()},
@@ -159,7 +176,7 @@ def on_gpu(
 
 
 @needs_gpu
-@over([*DEVICE, *ROWS, *LINEAR])
+@over([*DEVICE, *ROWS, *LINEAR, *LOSSES])
 def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
 

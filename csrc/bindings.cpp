@@ -4,12 +4,13 @@
 
 namespace fused_ops::ops {
 
-extern const Family kGated, kLinear, kMasked, kNorms, kReductions, kRotations, kWelsch;
+extern const Family kGated, kLinear, kLinearLosses, kLosses, kMasked, kNorms, kReductions,
+    kRotations, kWelsch;
 
 namespace {
 
-constexpr const Family* kFamilies[] = {&kGated,      &kLinear,    &kMasked, &kNorms,
-                                       &kReductions, &kRotations, &kWelsch};
+constexpr const Family* kFamilies[] = {&kGated, &kLinear,     &kLinearLosses, &kLosses, &kMasked,
+                                       &kNorms, &kReductions, &kRotations,    &kWelsch};
 
 std::string cpu_build() { return cpu::isa_name(); }
 

@@ -39,7 +39,8 @@ FUSED_OPS_INLINE R clamp_magnitude(R x, R bound) {
   return at_least(at_most(x, bound), -bound);
 }
 
-// 2^x for x <= 0, within 2 ulp. Results below the smallest normal float are zero.
+// 2^x for x <= 0, and on a GPU for any x, within 2 ulp. Results below the smallest normal float are
+// zero.
 FUSED_OPS_INLINE float exp2_nonpositive(float x) {
 #ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
@@ -55,6 +56,22 @@ FUSED_OPS_INLINE float exp2_nonpositive(float x) {
 }
 
 FUSED_OPS_INLINE double exp2_nonpositive(double x) { return ::exp2(x); }
+
+template <class R>
+FUSED_OPS_INLINE R exp_nonpositive(R x) {
+  return exp2_nonpositive(x * R(kLog2E));
+}
+
+// 1 - exp(-x) for x >= 0, which does not cancel near 0.
+template <class R>
+FUSED_OPS_INLINE R one_minus_exp(R x) {
+  if constexpr (std::is_same_v<R, double>) {
+    return -::expm1(-x);
+  } else {
+    const R small = x * expm1_ratio(x), large = 1 - exp_nonpositive(-x);
+    return x < kExpm1End ? small : large;
+  }
+}
 
 // 1 / x for x >= 1, within 1 ulp.
 template <class R>

@@ -13,14 +13,8 @@ struct WelschLoss {
   explicit WelschLoss(double beta) : inverse_beta(1 / beta) {}
 
   FUSED_OPS_INLINE Array<R, 1> operator()(R input, R target) const {
-    const R z = (input - target) * inverse_beta, square = z * z;
-    if constexpr (std::is_same_v<R, double>) {
-      return {-::expm1(-square)};
-    } else {
-      const R small = square * expm1_ratio(square);  // Here 1 - exp would cancel.
-      const R large = 1 - exp2_nonpositive(square * R(-kLog2E));
-      return {square < kExpm1End ? small : large};
-    }
+    const R z = (input - target) * inverse_beta;
+    return {one_minus_exp(z * z)};
   }
 };
 

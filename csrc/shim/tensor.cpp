@@ -129,25 +129,31 @@ Tensor Tensor::to(DType dtype, Device device) && {
     std::memcpy(&value, std::move(*this).to(DType::kFloat64).view().buffer.data, sizeof(value));
     copy.fill(value);
   } else {
-    check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/false));
+    copy.assign(*this);
   }
   return copy;
 }
 
 Tensor Tensor::copy(ShapeRef sizes, ShapeRef strides) const {
   Tensor copy = empty(sizes, strides, type_, device_);
-  check(aoti_torch_copy_(copy.handle_.get(), handle_.get(), /*non_blocking=*/false));
+  copy.assign(*this);
   return copy;
 }
 
-Tensor Tensor::alias(ShapeRef sizes, ShapeRef strides) const {
+Tensor Tensor::alias(ShapeRef sizes, ShapeRef strides, int64_t offset) const {
   AtenTensorHandle handle;
   check(aoti_torch__reinterpret_tensor(handle_.get(), sizes.size(), sizes.data(), strides.data(),
-                                       /*storage_offset=*/0, &handle));
+                                       offset, &handle));
   return Tensor(handle);
 }
 
 void Tensor::fill(double value) { check(aoti_torch_aten_fill__Scalar(handle_.get(), value)); }
+
+void Tensor::assign(const Tensor& values) {
+  check(aoti_torch_copy_(handle_.get(), values.handle_.get(), /*non_blocking=*/false));
+}
+
+bool Tensor::is_contiguous() const { return query(aoti_torch_is_contiguous, handle_.get()); }
 
 namespace {
 
@@ -187,6 +193,10 @@ void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
   };
   call_with_out("aten::linear", shared(x), stable::from(detached(weight)),
                 stable::from(std::optional(detached(*bias))), shared(result));
+}
+
+void aten_div(const Tensor& dividend, const Tensor& divisor, const Tensor& result) {
+  call_with_out("aten::div", shared(dividend), shared(divisor), shared(result));
 }
 
 }  // namespace fused_ops

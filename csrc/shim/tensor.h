@@ -54,6 +54,7 @@ class Tensor {
   DType dtype() const { return view_.buffer.dtype; }
   ScalarType scalar_type() const { return type_; }
   Device device() const { return device_; }
+  bool is_contiguous() const;
 
   // Kernels write only through the views of tensors that came from empty().
   const View& view() const { return view_; }
@@ -69,10 +70,11 @@ class Tensor {
   Tensor copy(ShapeRef sizes, ShapeRef strides) const;
   Tensor contiguous_copy(ShapeRef sizes) const { return copy(sizes, dense_strides(sizes, {})); }
 
-  // The same memory, from the same first element. Autograd does not know of the connection.
-  Tensor alias(ShapeRef sizes, ShapeRef strides) const;
+  // The same memory, from `offset` elements on. Autograd does not know of the connection.
+  Tensor alias(ShapeRef sizes, ShapeRef strides, int64_t offset = 0) const;
 
   void fill(double value);
+  void assign(const Tensor& values);
 
  private:
   TensorHandle handle_;
@@ -87,5 +89,7 @@ using OptionalTensor = std::optional<Tensor>;
 void aten_mm(const Tensor& left, const Tensor& right, const Tensor& result);
 void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                  const Tensor& result);
+
+void aten_div(const Tensor& dividend, const Tensor& divisor, const Tensor& result);
 
 }  // namespace fused_ops

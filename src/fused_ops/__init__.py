@@ -11,6 +11,7 @@ from fused_ops.comparison import Comparison, compare
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
 from fused_ops.linear._explain import explain
+from fused_ops.losses import cross_entropy, linear_cross_entropy
 from fused_ops.masked import broadcast_mask
 from fused_ops.norms import add_rms_norm, layer_norm, rms_norm
 from fused_ops.patching import Fusion, PatchReport, Refusal, patch, unpatch
@@ -36,6 +37,7 @@ __all__ = [
     "broadcast_mask",
     "build_info",
     "compare",
+    "cross_entropy",
     "decompositions",
     "explain",
     "gated_mlp",
@@ -44,6 +46,7 @@ __all__ = [
     "glu",
     "layer_norm",
     "linear_act_mul",
+    "linear_cross_entropy",
     "linear_glu",
     "nn",
     "patch",

@@ -52,7 +52,7 @@ def main() -> int:
     print(f"Built: {fused_ops.build_info()}")
     print(f"Running on {place}; inputs are {dtype} of shape {shape}")
     print(f"The linear operators project {shape[1] // 8} features to that shape.\n")
-    print(f"{'operator':<16}{'check':<8}{'eager µs':>10}{'ours µs':>10}{'speed-up':>10}")
+    print(f"{'operator':<22}{'check':<8}{'eager µs':>10}{'ours µs':>10}{'speed-up':>10}")
     failures = 0
     for name, operator in OPERATORS.items():
         samples = [sample.scaled(shape[1]) for sample in operator.samples]
@@ -61,7 +61,7 @@ def main() -> int:
             for sample, columns in samples
         )
         failures += not correct
-        print(f"{name:<16}{'ok' if correct else 'WRONG':<8}", end="")
+        print(f"{name:<22}{'ok' if correct else 'WRONG':<8}", end="")
         sample, columns = samples[0]
         if sample.eager:
             arguments = sample.arguments(*sample.inputs(device, (shape[0], columns), dtype))

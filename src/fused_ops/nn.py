@@ -1,5 +1,6 @@
 """The operators as modules."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from fused_ops._runtime.torch_private import children_of
 from fused_ops.gated import act_mul, glu
 from fused_ops.linear import gated_mlp, linear_glu
 from fused_ops.linear._layers import plain_parameters
+from fused_ops.losses import cross_entropy, linear_cross_entropy
+from fused_ops.losses._formulas import Options
 from fused_ops.masked import _check_mask, broadcast_mask
 from fused_ops.reductions import gelu_sum
 from fused_ops.welsch import _check_options, welsch_loss
@@ -22,9 +25,11 @@ from fused_ops.welsch import _check_options, welsch_loss
 __all__ = [
     "GEGLU",
     "BroadcastMask",
+    "CrossEntropyLoss",
     "GatedMLP",
     "GeluSum",
     "LayerNorm",
+    "LinearCrossEntropyLoss",
     "RMSNorm",
     "SwiGLU",
     "WelschLoss",
@@ -208,6 +213,49 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return norms.layer_norm(input, self.weight, self.bias, self.eps)
+
+
+class _CrossEntropyOptions(nn.Module):
+    softcap: float | None
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+    ) -> None:
+        super().__init__()
+        options = Options(ignore_index, reduction, label_smoothing, softcap, z_loss)
+        options.check(Checks(f"nn.{type(self).__name__}"))
+        self.ignore_index = operator.index(ignore_index)
+        self.reduction = reduction
+        self.label_smoothing = float(label_smoothing)
+        self.softcap = None if softcap is None else float(softcap)
+        self.z_loss = float(z_loss)
+
+    def _options(self) -> tuple[int, str, float, float | None, float]:
+        return self.ignore_index, self.reduction, self.label_smoothing, self.softcap, self.z_loss
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in Options._fields)
+
+
+class CrossEntropyLoss(_CrossEntropyOptions):
+    """`fused_ops.cross_entropy` with fixed options. Classes are the last dimension."""
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(logits, target, *self._options())
+
+
+class LinearCrossEntropyLoss(_CrossEntropyOptions):
+    """`fused_ops.linear_cross_entropy` with fixed options. The head keeps its own parameters."""
+
+    def forward(
+        self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        return linear_cross_entropy(x, weight, target, bias, *self._options())
 
 
 class WelschLoss(nn.Module):

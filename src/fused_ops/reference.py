@@ -6,7 +6,7 @@ derivatives. They compute in at least float32 and round once; the linear ones al
 `F.linear`.
 """
 
-from fused_ops import gated, linear, masked, norms, reductions, rotations, welsch
+from fused_ops import gated, linear, losses, masked, norms, reductions, rotations, welsch
 from fused_ops._dispatch.formulas import ACTIVATIONS as ACTIVATIONS
 from fused_ops._dispatch.formulas import GELUS as GELUS
 from fused_ops._dispatch.formulas import halves as halves
@@ -15,12 +15,14 @@ from fused_ops._dispatch.registration import reference_of
 act_mul = reference_of(gated.act_mul)
 add_rms_norm = reference_of(norms.add_rms_norm)
 broadcast_mask = reference_of(masked.broadcast_mask)
+cross_entropy = reference_of(losses.cross_entropy)
 gated_mlp = reference_of(linear.gated_mlp)
 geglu = reference_of(gated.geglu)
 gelu_sum = reference_of(reductions.gelu_sum)
 glu = reference_of(gated.glu)
 layer_norm = reference_of(norms.layer_norm)
 linear_act_mul = reference_of(linear.linear_act_mul)
+linear_cross_entropy = reference_of(losses.linear_cross_entropy)
 linear_glu = reference_of(linear.linear_glu)
 rms_norm = reference_of(norms.rms_norm)
 rotary = reference_of(rotations.rotary)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import over_cases
+from cases import LOSS_CASES, over_cases
 from helpers import result_and_grads, traced
 from torch.testing import assert_close
 
@@ -16,7 +16,8 @@ def test_same_in_every_mode(device, case):
                 return case(*tensors)
 
     module, tensors = Mixed(), case.inputs(device, dtype=torch.bfloat16)
-    widens = case.name == "welsch_loss" or (case.name, device) == ("gelu_sum", "cuda")
+    is_loss = case.name == "welsch_loss" or case in LOSS_CASES
+    widens = is_loss or (case.name, device) == ("gelu_sum", "cuda")
     expected = result_and_grads(module, tensors)
     assert expected[0].dtype == (torch.float32 if widens else torch.bfloat16)
 

@@ -142,7 +142,8 @@ def test_backward_twice(device, case):
     assert_same(grad, original)
 
 
-@over_cases([case for case in IN_PLACE_CASES if case.name != "add_rms_norm"])  # It saves the sum.
+# These two save the sum, and four numbers a row.
+@over_cases([case for case in IN_PLACE_CASES if case.name not in ("add_rms_norm", "cross_entropy")])
 def test_only_inputs_are_saved(device, case):
     arguments = case.arguments(*case.inputs(device, requires_grad=True))
     saved = []

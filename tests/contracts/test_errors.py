@@ -15,6 +15,11 @@ FLOATS = "must be float16, bfloat16, float32 or float64, but got"
 # Where no Python of ours runs, a failed check's type is torch's choice.
 RAW_ERROR = ValueError if torch.__version__ < "2.15" else (ValueError, RuntimeError)
 
+
+def zeros(x):
+    return x.new_zeros(4, dtype=torch.int64)
+
+
 # Each call takes a float32 tensor of shape (4, 6).
 BAD_CALLS = {
     "geglu: x must have an even size along dim -1, but got 5": lambda x: ops.geglu(x[:, :5]),
@@ -160,6 +165,38 @@ BAD_CALLS = {
     "gated_mlp: out_bias must be torch.float32 like x, but got torch.float64": (
         lambda x: ops.gated_mlp(x, x, x, x.T, "gelu", out_bias=x[0].double())
     ),
+    f"cross_entropy: logits {FLOATS} torch.int64": lambda x: ops.cross_entropy(x.long(), zeros(x)),
+    "cross_entropy: logits must have at least one class, but got 0": (
+        lambda x: ops.cross_entropy(x[:, :0], zeros(x))
+    ),
+    "cross_entropy: target must be int64 or int32, but got torch.float32": (
+        lambda x: ops.cross_entropy(x, x)
+    ),
+    "cross_entropy: target must have shape [6], as logits without its last dimension, but got "
+    "[4]": lambda x: ops.cross_entropy(x.T, zeros(x)),
+    "cross_entropy: reduction must be one of 'none', 'mean', 'sum', but got 'max'": (
+        lambda x: ops.cross_entropy(x, zeros(x), reduction="max")
+    ),
+    "cross_entropy: label_smoothing must be in [0, 1], but got 1.5": (
+        lambda x: ops.cross_entropy(x, zeros(x), label_smoothing=1.5)
+    ),
+    "cross_entropy: softcap must be in [1e-18, 1e18], but got 0": (
+        lambda x: ops.cross_entropy(x, zeros(x), softcap=0.0)
+    ),
+    "linear_cross_entropy: z_loss must be finite and not negative, but got nan": (
+        lambda x: ops.linear_cross_entropy(x, x, zeros(x), z_loss=math.nan)
+    ),
+    "linear_cross_entropy: weight must have shape [out_features, 6], but got [6, 4]": (
+        lambda x: ops.linear_cross_entropy(x, x.T, zeros(x))
+    ),
+    "linear_cross_entropy: weight must have from 1 to 16777216 rows, but got 0": (
+        lambda x: ops.linear_cross_entropy(x, x[:0], zeros(x))
+    ),
+    "linear_cross_entropy: bias must be torch.float32 like x, but got torch.float16": (
+        lambda x: ops.linear_cross_entropy(x, x, zeros(x), x[:, 0].half())
+    ),
+    "linear_cross_entropy: target must have shape [4], as x without its last dimension, but got "
+    "[4, 1]": lambda x: ops.linear_cross_entropy(x, x, zeros(x)[:, None]),
 }
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import CASES, LINEAR_CASES, over_cases
+from cases import CASES, LINEAR_CASES, LOSS_CASES, over_cases
 from helpers import assert_same, result_and_grads
 from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import fused_ops
 
 ACROSS_ROWS = {"geglu_tanh_dim0", "gelu_sum", "broadcast_mask"}
-ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS]
+ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS and case not in LOSS_CASES]
 
 
 @over_cases(ROW_CASES)
@@ -34,6 +34,22 @@ def test_is_like_its_rows(device, case, shape):
     for mode in (torch.no_grad(), torch.inference_mode(), torch.autocast(device, torch.bfloat16)):
         with mode:
             assert_close(values(*inputs), case(*tensors))
+
+
+@over_cases(LOSS_CASES)
+@pytest.mark.parametrize("shape", [(7, 16), (7, 3, 16)])
+def test_loss_with_jagged_targets(device, case, shape):
+    def nested(*tensors):
+        named = case.named_arguments(*tensors)
+        for name in (case.tensors[0], "target"):
+            named[name] = nested_tensor_from_jagged(named[name], offsets)
+        result = case.op(**named)
+        return result.values() if result.is_nested else result
+
+    tensors, offsets = case.inputs(device, shape), torch.tensor([0, 3, 3, 7], device=device)
+    assert_close(result_and_grads(nested, tensors), result_and_grads(case, tensors))
+    with torch.no_grad():
+        assert_close(nested(*tensors), case(*tensors))
 
 
 def jagged(device, *lengths, shape=(4, 6)):

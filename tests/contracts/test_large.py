@@ -6,6 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+import oracle
 import pytest
 import torch
 from cases import IN_PLACE_CASES, over_cases
@@ -14,11 +15,13 @@ from helpers import assert_same, result_and_grads
 from fused_ops import (
     act_mul,
     broadcast_mask,
+    cross_entropy,
     explain,
     gated_mlp,
     gelu_sum,
     glu,
     layer_norm,
+    linear_cross_entropy,
     reference,
     rms_norm,
     rotary,
@@ -96,6 +99,25 @@ def test_gated_mlp_over_2_31_hidden_elements(gpu, width, fused):
         plain = partial(reference.gated_mlp, activation="relu")
         expected = result_and_grads(plain, [t.double() for t in (x[rows], *weights)], grad[rows])
         assert_same([tensor[rows].double() for tensor in whole], expected[:2])
+
+
+def test_losses_over_2_31_logits(gpu):
+    x = torch.randn(16385, 64, dtype=torch.bfloat16, device=gpu)
+    weight = torch.randn(131072, 64, dtype=torch.bfloat16, device=gpu) / 4
+    target = torch.randint(131072, (16385,), device=gpu)
+    logits, ones = x @ weight.T, torch.ones(16385, device=gpu)
+    losses, grad = result_and_grads(
+        lambda z: cross_entropy(z, target, -100, "none"), [logits], ones
+    )
+    fused, x_grad = result_and_grads(
+        lambda x: linear_cross_entropy(x, weight, target, reduction="none"), [x], ones
+    )
+    for rows in (slice(9), slice(-9, None)):
+        exact = oracle.cross_entropy(logits[rows], target[rows], ones[rows])
+        oracle.assert_within_bound(losses[rows], exact[0])
+        oracle.assert_within_bound(grad[rows], exact[1])
+        for got, want in [(fused, exact[0].value), (x_grad, exact[1].value @ weight.double())]:
+            assert (got[rows] - want).norm() < 2**-7 * want.norm()
 
 
 def test_welsch_over_2_31_elements(gpu):

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from cases import BINARY_CASES, IN_PLACE_CASES, inputs_made_by, over_cases, reference
+from cases import BINARY_CASES, IN_PLACE_CASES, LOSS_CASES, inputs_made_by, over_cases, reference
 from helpers import assert_same, over_dtypes, result_and_grads, significant_strides
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -57,6 +57,8 @@ def assert_as_contiguous(case, tensors, grad=None):
 @over_dtypes()
 def test_every_layout(device, case, dtype):
     for layout in LAYOUTS:
+        if layout == "no_columns" and case in LOSS_CASES:  # No classes are an error.
+            continue
         print(layout)  # Shown if it fails.
         result = assert_as_contiguous(
             case, inputs_made_by(case, partial(make, layout, dtype, device))

@@ -9,6 +9,7 @@ from bounds import (
     assert_gradient,
     check_add_rms_norm,
     check_broadcast_mask,
+    check_cross_entropy,
     check_gelu_sum,
     check_layer_norm,
     check_rms_norm,
@@ -189,3 +190,16 @@ def test_rotary(device, data, pairs, members):
     options = cos, sin, pairs, 2 * half if rest else None
     for x, result in zip((q, k), check_rotary([q, k], *options), strict=True):
         assert_fake_agrees(result, fused_ops.rotary, x, *options)
+
+
+@seeded
+@given(data=st.data())
+def test_cross_entropy(device, data):
+    *rows, classes = data.draw(shapes(min_rank=1))
+    logits = strided(data, [*rows, classes + 1], data.draw(dtypes), device)
+    target = torch.randint(-1, classes + 1, rows[::-1], device=device)
+    target = target.permute([*reversed(range(len(rows)))])
+    reduction = data.draw(st.sampled_from(["none", "mean", "sum"]))
+    options = [data.draw(st.sampled_from(each)) for each in ([0.0, 0.3], [None, 2.0], [0.0, 0.1])]
+    result, _ = check_cross_entropy(logits, target, -1, reduction, *options)
+    assert_fake_agrees(result, fused_ops.cross_entropy, logits, target, -1, reduction, *options)

@@ -39,6 +39,11 @@ SCHEMAS = [
     'rotary(Tensor x, Tensor cos, Tensor sin, str pairs="halves", int? width=None) -> Tensor',
     'rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, str pairs="halves", int? width=None) '
     "-> (Tensor, Tensor)",
+    'cross_entropy(Tensor logits, Tensor target, int ignore_index=-100, str reduction="mean", '
+    "float label_smoothing=0., float? softcap=None, float z_loss=0.) -> Tensor",
+    "linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, "
+    'int ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, '
+    "float z_loss=0.) -> Tensor",
     # A warm Inductor cache calls these by name after an upgrade.
     "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
     "float offset) -> Tensor",
@@ -66,6 +71,15 @@ SCHEMAS = [
     "_rotary_backward(Tensor grad, Tensor cos, Tensor sin, str pairs, int? width) -> Tensor",
     "_rotary_qk_backward(Tensor q_grad, Tensor k_grad, Tensor cos, Tensor sin, str pairs, "
     "int? width) -> (Tensor, Tensor)",
+    "_cross_entropy_training(Tensor logits, Tensor target, int ignore_index, str reduction, "
+    "float label_smoothing, float? softcap, float z_loss) -> (Tensor, Tensor, Tensor)",
+    "_cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Tensor slopes, "
+    "float? softcap) -> Tensor",
+    "_linear_cross_entropy_totals(Tensor grad, Tensor x, Tensor weight, Tensor target, "
+    "Tensor? bias, int ignore_index, str reduction, float label_smoothing, float? softcap, "
+    "float z_loss, bool needs_x, bool needs_weight, bool needs_bias) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_scale_rows(Tensor x, Tensor factors, ScalarType? dtype) -> Tensor",
 ]
 
 
@@ -90,6 +104,11 @@ def test_every_operator_is_pinned():
     registered = torch._C._dispatch_get_all_op_names()
     names = {name.split("::")[1] for name in registered if name.startswith("fused_ops::")}
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
+    never_in_a_graph |= {
+        "_linear_cross_entropy_chunk",
+        "_reduce_loss_terms",
+        "_restore_target_terms",
+    }
     assert names - never_in_a_graph == {schema.split("(")[0] for schema in SCHEMAS}
 
 

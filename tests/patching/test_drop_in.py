@@ -393,7 +393,7 @@ def test_report_names_what_runs_now():
 
 
 def test_report_says_that_nothing_is_gated():
-    assert str(patch(nn.Linear(2, 2))).endswith("no gated block, norm or rotary embedding")
+    assert str(patch(nn.Linear(2, 2))).endswith("no gated block, norm, rotary embedding or loss")
 
 
 def test_generator_expression(twins, x):

@@ -88,6 +88,7 @@ MODELS = {
     ),
 }
 ROWS = {"rms_norm", "rotary_qk"}
+LOSS = "cross_entropy"
 
 
 def build(kind="llama", **options):
@@ -128,7 +129,7 @@ def test_model(device, kind):
     assert (len(report.patched), report.skipped) == (2, {})
     assert not report.refusals
     others = {"t5": {"rms_norm"}, "modernbert": {"rotary_qk"}}.get(kind, ROWS)
-    assert operators_in_same_step(patched, original) == {MODELS[kind][2], *others}
+    assert operators_in_same_step(patched, original) == {MODELS[kind][2], LOSS, *others}
     for model in (patched, original):
         model.gradient_checkpointing_enable()
     assert operators_in_same_step(patched, original)
@@ -164,6 +165,7 @@ def test_t5_keeps_its_float32_output_layer(tmp_path):
     assert operators_in_same_step(patched, original, tolerance=0.02) == {
         "linear_act_mul",
         "rms_norm",
+        LOSS,
     }
 
 
@@ -192,9 +194,9 @@ def test_lora(patch_first):
         patch(patched)
     patched, original = adapt(patched), adapt(original)
     assert len(patch(patched).patched) == 2
-    assert operators_in_same_step(patched, original) == {"act_mul", *ROWS}
+    assert operators_in_same_step(patched, original) == {"act_mul", LOSS, *ROWS}
     merged = [model.merge_and_unload().requires_grad_() for model in (patched, original)]
-    assert operators_in_same_step(*merged) == {"gated_mlp", *ROWS}
+    assert operators_in_same_step(*merged) == {"gated_mlp", LOSS, *ROWS}
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
@@ -253,6 +255,59 @@ def test_every_norm_and_rotary_function_of_transformers():
 
     for found, share in ((sweep_norms(), 0.9), (sweep_rotary(), 0.85)):
         assert len(found["patched"]) >= share * sum(map(len, found.values()))
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked", "seq2seq"])
+def test_every_language_model_of_transformers(kind):
+    from transformers_losses import sweep
+
+    fused, others, unbuilt = sweep(kind)
+    built = len(fused) + sum(map(len, others.values()))
+    assert len(fused) >= 0.8 * built
+    assert built > len(unbuilt)
+
+
+@pytest.mark.parametrize("kind", ["llama", "modernbert", "t5", "gpt_oss"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_training_without_logits(device, kind, adapted):
+    original = build(kind).to(device).train()
+    if adapted:
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        original = peft.get_peft_model(original, config)
+    patch(patched := copy.deepcopy(original), keep_logits=False)
+    logits, *grads = step(patched)
+    assert logits is None
+    assert_near(grads, step(original)[1:])
+
+
+def test_adapter_on_the_head_keeps_the_logits():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    original = peft.get_peft_model(build(), config).train()
+    assert "keeps its logits" in str(patch(patched := copy.deepcopy(original), keep_logits=False))
+    with pytest.warns(UserWarning, match="builds its logits, since its head has an adapter"):
+        assert LOSS in operators_in_same_step(patched, original)
+
+
+@pytest.mark.parametrize("keep_logits", [True, False])
+def test_arguments_of_transformers_loss(device, keep_logits):
+    original, tokens = build().to(device).train(), torch.randint(1, 64, (2, 8), device=device)
+    patch(patched := copy.deepcopy(original), keep_logits=keep_logits)
+
+    def outcome(model, **arguments):
+        loss, logits = model(tokens, use_cache=False, return_dict=False, **arguments)
+        assert (logits is None) == (model is patched and not keep_logits)
+        return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+
+    for arguments in (
+        {"labels": tokens, "num_items_in_batch": torch.tensor(37)},
+        {"labels": tokens, "shift_labels": tokens.flip(1), "ignore_index": tokens[0, 0].item()},
+        {"labels": tokens[:, -3:], "logits_to_keep": 3},
+    ):
+        assert_near(outcome(patched, **arguments), outcome(original, **arguments))
+    nothing = outcome(patched, labels=torch.full_like(tokens, -100), num_items_in_batch=5)
+    assert not any(each.any() for each in nothing)
 
 
 def test_other_models_and_the_library_stay_as_they_are():

@@ -132,3 +132,19 @@ def check_rotary(tensors, cos, sin, pairs="halves", width=None):
         oracle.assert_within_bound(result, exact[0])
         oracle.assert_within_bound(x.grad, exact[1])
     return results
+
+
+def check_cross_entropy(logits, target, ignore_index=-100, reduction="mean", *options):
+    """`options` are the label smoothing, the soft cap and the z-loss."""
+    result, grad, (logits_grad,) = _run(
+        lambda logits: fused_ops.cross_entropy(logits, target, ignore_index, reduction, *options),
+        logits,
+    )
+    assert result.dtype == torch.promote_types(logits.dtype, torch.float32)
+    count = (target != ignore_index).sum() if reduction == "mean" else 1
+    exact = oracle.cross_entropy(logits, target, grad.double() / count, ignore_index, *options)
+    if reduction != "none":
+        exact[0] = oracle.summed(exact[0], result.dtype, lambda t: t.sum() / count)
+    oracle.assert_within_bound(result, exact[0])
+    oracle.assert_within_bound(logits_grad, exact[1])
+    return result, logits_grad

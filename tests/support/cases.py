@@ -7,6 +7,7 @@ import pytest
 import fused_ops
 from fused_ops._dispatch.operator import OPERATORS
 from fused_ops.linear._samples import LinearSample
+from fused_ops.losses._operators import LossSample
 
 
 def joined(results):
@@ -27,7 +28,8 @@ def _with_one_result(sample):
 
 CASES = [_with_one_result(sample) for each in OPERATORS.values() for sample in each.samples]
 LINEAR_CASES = [case for case in CASES if isinstance(case, LinearSample)]
-IN_PLACE_CASES = [case for case in CASES if case not in LINEAR_CASES]  # They read any layout.
+LOSS_CASES = [case for case in CASES if isinstance(case, LossSample)]
+IN_PLACE_CASES = [case for case in CASES if not OPERATORS[case.name].flops]  # They read any layout.
 BINARY_CASES = [case for case in CASES if case.name in ("act_mul", "welsch_loss")]
 
 

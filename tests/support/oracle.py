@@ -170,3 +170,31 @@ def finite_values(dtype, device):
         values = torch.cat([any_bits.to(dtype), *sweeps])
     values = values[values.isfinite()]
     return values[: len(values) // 8 * 8].to(device)
+
+
+def cross_entropy(logits, target, grad, ignore_index=-100, smoothing=0.0, softcap=None, z_loss=0.0):
+    """Each row's loss, and the logits' gradient where `grad` belongs to those."""
+    accuracy = 1e-12 if logits.dtype == torch.float64 else 16 * 2.0**-24
+    z, grad, classes = logits.detach().double(), grad.double()[..., None], logits.shape[-1]
+    slope, steepness = torch.ones_like(z), 1
+    if softcap:
+        slope, steepness = torch.cosh(z / softcap) ** -2, 1 + (z / softcap).abs().clamp(max=1e3)
+        z = softcap * torch.tanh(z / softcap)
+    counts, target = (target != ignore_index)[..., None], target[..., None]
+    wanted = (torch.arange(classes, device=z.device) == target).double()
+    wanted = (1 - smoothing) * wanted + smoothing / classes
+    log_p, logsumexp = z.log_softmax(-1), z.logsumexp(-1, keepdim=True)
+    loss = -torch.where(wanted > 0, wanted * log_p, 0).sum(-1, True) + z_loss * logsumexp**2
+    depth = 1 + math.log(classes) + (z.abs().amax(-1, True) if softcap else 0)
+    factor = 1 + 2 * z_loss * (logsumexp.abs() + depth)
+    gradient = grad * slope * ((1 + 2 * z_loss * logsumexp) * log_p.exp() - wanted)
+    size = factor * log_p.exp() * (depth - log_p.clamp(min=-1e3)) + wanted
+    size = grad.abs() * slope * steepness * size
+    return [
+        Exact(
+            *(torch.where(counts, t, 0)[..., 0] for t in (loss, accuracy * (loss + factor * depth)))
+        ),
+        Exact(
+            *(torch.where(counts, t, 0) for t in (gradient, accuracy * size + floor(grad, factor)))
+        ),
+    ]

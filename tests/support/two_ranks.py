@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import sys
 from dataclasses import replace
 
@@ -9,9 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from blocks import Block
-from cases import CASES, LINEAR_CASES
+from cases import CASES, LINEAR_CASES, LOSS_CASES
 from helpers import CalledOperators, result_and_grads
+from loss_helpers import head, targets
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fused_ops
 
@@ -40,7 +44,7 @@ def assert_as_whole(function, tensors, mesh, placements):
     spread = [place(tensor, mesh, p) for tensor, p in zip(tensors, placements, strict=True)]
     actual = result_and_grads(lambda *ts: function(*ts).full_tensor(), spread)
     expected = result_and_grads(function, tensors)
-    assert_close(gathered(actual), expected, msg=f"{placements}: {{}}".format)
+    assert_close(gathered(actual), expected, equal_nan=True, msg=f"{placements}: {{}}".format)
 
 
 def every_placement(mesh):
@@ -111,12 +115,76 @@ def nothing_is_sent_needlessly(mesh):
         assert_close(result.full_tensor(), function(*arguments))
 
 
+def sharded_losses(mesh):
+    """Five classes split unevenly, and one leaves a rank with none."""
+    for classes, reduction in [(5, "mean"), (5, "sum"), (1, "none")]:
+        x, weight, bias = (t.double() for t in head("cpu", torch.float32, 6, 4, classes, bias=True))
+        target = targets("cpu", 6, classes)
+        bias[3:] = -math.inf if reduction == "sum" else 0  # All of one rank's classes.
+        options = {"reduction": reduction, "z_loss": 0.1}
+        for own in (target % 3 if reduction == "sum" else target, torch.full((6,), -100)):
+
+            def spread(like, own=own):
+                return place(own, mesh, Shard(0)) if isinstance(like, DTensor) else own
+
+            def fused(x, weight, bias, options=options):
+                return fused_ops.linear_cross_entropy(x, weight, spread(x), bias, **options)
+
+            def alone(logits, options=options):
+                return fused_ops.cross_entropy(logits, spread(logits), **options)
+
+            for placements in ([Shard(0), WHOLE, WHOLE], [Shard(0)] * 3, [WHOLE, Shard(0), WHOLE]):
+                assert_as_whole(fused, [x, weight, bias], mesh, placements)
+            for placement in (Shard(0), Shard(1)):
+                assert_as_whole(alone, [x @ weight.T + bias], mesh, [placement])
+
+
+class Traffic(TorchDispatchMode):
+    """The most elements in one collective."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in function.namespace:
+            self.largest = max(self.largest, args[0].numel())
+        return function(*args, **kwargs or {})
+
+
+def logits_are_never_gathered(mesh):
+    x, weight = head("cpu", torch.bfloat16, 6, 4, 1000)
+    target = targets("cpu", 6, 1000)
+    for loss, tensors, placements in [
+        (fused_ops.cross_entropy, [x @ weight.T], [Shard(1)]),
+        (fused_ops.linear_cross_entropy, [x, weight], [WHOLE, Shard(0)]),
+    ]:
+        spread = [
+            place(t, mesh, p).requires_grad_() for t, p in zip(tensors, placements, strict=True)
+        ]
+        with Traffic() as traffic:
+            result = loss(*spread, target).full_tensor()
+            grads = torch.autograd.grad(result, spread)
+        assert 0 < traffic.largest <= 2 * 5 * len(target)
+        assert grads[-1].placements == (placements[-1],)
+        expected = result_and_grads(lambda *ts: loss(*ts, target), tensors, torch.ones(()))  # noqa: B023
+        assert_close(gathered([result, *grads]), expected, rtol=2**-6, atol=2**-9)
+
+    def curvature(logits):
+        total = gathered([fused_ops.cross_entropy(logits.requires_grad_(), target)])[0]
+        (grad,) = torch.autograd.grad(total, logits, create_graph=True)
+        return gathered(torch.autograd.grad(gathered([grad])[0].square().sum(), logits))
+
+    logits = (x @ weight.T).double()
+    assert_close(curvature(place(logits, mesh, Shard(1))), curvature(logits))
+
+
 def autocast_and_compile(mesh):
     a, b = torch.randn(2, 4, 6, dtype=torch.bfloat16)
     with torch.autocast("cpu"):
         loss = fused_ops.welsch_loss(*(place(t, mesh, Shard(0)) for t in (a, b)))
         assert_close(loss.full_tensor(), fused_ops.welsch_loss(a, b))
-    for case in (CASES[0], LINEAR_CASES[-1]):
+    for case in (CASES[0], LINEAR_CASES[-1], *LOSS_CASES[::2]):
         torch.compiler.reset()
         compiled = torch.compile(case.__call__, fullgraph=True, backend="aot_eager")
         tensors = case.inputs("cpu", dtype=torch.float64)
@@ -177,7 +245,42 @@ def fsdp2(mesh):
 
 
 def ddp(mesh):
-    assert_trains_alike(torch.nn.parallel.DistributedDataParallel, {"gated_mlp"}, True)
+    assert_trains_alike(DistributedDataParallel, {"gated_mlp"}, True)
+
+
+def tied_head(mesh):
+    """A language model that never builds its logits, under DDP and under FSDP2."""
+    import transformers
+
+    def steps(model, batches):
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        with CalledOperators() as called:
+            for tokens in batches:
+                optimiser.zero_grad()
+                (outputs := model(tokens, labels=tokens)).loss.backward()
+                optimiser.step()
+        return gathered(list(model.parameters())), called.names, outputs.logits
+
+    def shard(model):
+        for part in [*model.model.layers, model]:
+            fully_shard(part, mesh=mesh)
+        return model
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "vocab_size": 33}
+    config = transformers.LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    original, batches = transformers.LlamaForCausalLM(config), torch.randint(33, (3, 4, 8))
+    expected = steps(copy.deepcopy(original), batches)[0]
+    for spread_out, patch_first in itertools.product(
+        [shard, DistributedDataParallel], [True, False]
+    ):
+        model = copy.deepcopy(original)
+        model = model if patch_first else spread_out(model)
+        fused_ops.patch(model, keep_logits=False)
+        model = spread_out(model) if patch_first else model
+        parameters, called, logits = steps(model, batches.chunk(2, 1)[dist.get_rank()])
+        assert "linear_cross_entropy" in called
+        assert logits is None
+        assert_close(parameters, expected)
 
 
 if __name__ == "__main__":

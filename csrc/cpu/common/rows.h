@@ -28,6 +28,7 @@ class Row {
   void write(int operand);
 
   int size() const { return size_; }
+  int64_t start(int operand) const { return start_[operand]; }
 
  private:
   R* in_place(int operand) const;

@@ -19,7 +19,7 @@ struct RowWork {
   int columns;
 
   // Where blocks share a row, launch number `pass` ends by storing its reduction of that number.
-  int pass;
+  int segments, pass;
   Array<R, kMostReduced>* partials;  // By reduction, row and segment.
 };
 
@@ -81,6 +81,18 @@ class Row {
     return load<T>(work_.operands[operand], starts_[operand], stride(operand), exists());
   }
 
+  // The offset of the row's first element.
+  __device__ __forceinline__ int64_t start(int operand) const { return starts_[operand]; }
+
+  // One that another thread may hold.
+  __device__ __forceinline__ R element(int operand, int64_t column) const {
+    R value;
+    work_.operands[operand].visit([&](auto* elements) {
+      value = load_pack<1>(elements + start(operand) + column * stride(operand)).get(0);
+    });
+    return value;
+  }
+
   // A dense vector that all rows share. If there is none, all its values are `absent`.
   template <class T>
   __device__ __forceinline__ Held<T> load(const Floats<R>& vector, R absent) const {
@@ -121,7 +133,7 @@ class Row {
   __device__ __forceinline__ bool reduce(Array<R, N>& values, Combine combine = {},
                                          const Array<R, N>& neutral = {}) {
     static_assert(N <= kMostReduced);
-    const int segments = gridDim.y, number = reductions_++;
+    const int segments = work_.segments, number = reductions_++;
     const auto partial = [&](int segment) -> Array<R, N>& {
       const int64_t index = (number * work_.rows + index_) * segments + segment;
       return reinterpret_cast<Array<R, N>&>(work_.partials[index]);

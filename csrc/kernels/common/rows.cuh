@@ -21,6 +21,10 @@ concept RowOperation = requires {
   { +Op::kColumnSums } -> std::same_as<int>;
 };
 
+// One that writes nothing for each element need not read a shared row again after its reduction.
+template <class Op>
+concept OnlyReduces = Op::kOnlyReduces;
+
 template <class Op>
 using RowOf = Row<typename Op::R, Op::kWidth, Op::kPacks>;
 
@@ -103,17 +107,19 @@ void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
   const RowGrid plan = Op::kColumnSums > 0
                            ? plan_rows_and_columns(shape, device_info(gpu.device).multiprocessors)
                            : plan_rows(shape);
-  const Grid grid{dim3(plan.blocks, plan.segments), dim3(plan.lanes, plan.rows_in_block)};
+  Grid grid{dim3(plan.blocks, plan.segments), dim3(plan.lanes, plan.rows_in_block)};
+  work.segments = plan.segments;
 
   ForColumnSums<R*, Op> column_partials{};
   std::shared_ptr<char> row_memory, column_memory[std::size(column_partials.items)];
-  if (plan.segments > 1) {
+  if (Op::kReductions > 0 && plan.segments > 1) {
     const size_t count = Op::kReductions * work.rows * plan.segments;
     row_memory = gpu.allocate(gpu.device, count * sizeof(*work.partials));
     work.partials = reinterpret_cast<decltype(work.partials)>(row_memory.get());
     for (; work.pass < Op::kReductions; ++work.pass) {
       launch(gpu, row_kernel<Op>, grid, op, work, column_partials);
     }
+    if constexpr (OnlyReduces<Op>) grid = {dim3(work.rows), dim3(kWarpSize)}, work.columns = 0;
   }
   for (int k = 0; k < Op::kColumnSums; ++k) {
     if (!totals[k].data) continue;

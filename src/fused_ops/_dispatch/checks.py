@@ -71,6 +71,20 @@ class Checks:
             self.fail(f"{name} must be {x.dtype} like x, but got {tensor.dtype}")
         self.same_device(name, tensor, "x", x)
 
+    def layer(
+        self, prefix: str, x: Tensor, inputs: int, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        """An `nn.Linear`'s parameters."""
+        self.like_x(f"{prefix}weight", weight, x)
+        if weight.dim() != 2 or holds(weight.shape[1] != inputs):
+            shapes = f"[out_features, {inputs}], but got {list(weight.shape)}"
+            self.fail(f"{prefix}weight must have shape {shapes}")
+        if bias is not None:
+            self.like_x(f"{prefix}bias", bias, x)
+            if bias.dim() != 1 or holds(bias.shape[0] != weight.shape[0]):
+                shapes = f"[{weight.shape[0]}], but got {list(bias.shape)}"
+                self.fail(f"{prefix}bias must have shape {shapes}")
+
     def broadcast(self, first_name: str, first: Tensor, second_name: str, second: Tensor) -> None:
         """Two floating-point tensors that broadcast together."""
         self.floating(first_name, first)

@@ -1,11 +1,13 @@
 """Runs the operators on DTensors, each rank on its own shards. Importing this is slow."""
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from fused_ops._dispatch.checks import Checks
@@ -25,7 +27,7 @@ def _placements(labels: Labels, splits: Labels, otherwise: Placement) -> list[Pl
 
 
 def _distributed(checks: Checks, args: Sequence[Any]) -> list[Any]:
-    """Scalars and masks may be plain tensors, which every rank is taken to hold."""
+    """Scalars, masks and targets may be plain tensors, which every rank is taken to hold."""
     mesh = next(arg for arg in args if isinstance(arg, DTensor)).device_mesh
 
     def lift(arg: Any) -> Any:
@@ -33,11 +35,21 @@ def _distributed(checks: Checks, args: Sequence[Any]) -> list[Any]:
             checks.fail(f"DTensors must be on one mesh, but got {mesh} and {arg.device_mesh}")
         if isinstance(arg, DTensor) or not isinstance(arg, Tensor):
             return arg
-        if arg.dim() > 0 and arg.dtype != torch.bool:
+        if arg.dim() > 0 and arg.is_floating_point():
             checks.fail("got a DTensor and a plain tensor. Convert that with distribute_tensor")
         return DTensor.from_local(arg, mesh, [Replicate()] * mesh.ndim)
 
     return [lift(arg) for arg in args]
+
+
+def _own_part(size: int, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> tuple[int, int]:
+    """This rank's first index along a dimension that these split, and the number of shards."""
+    first = 0
+    for mesh_dim in mesh_dims:
+        step = -(-size // mesh.size(mesh_dim))
+        start = min(step * mesh.get_local_rank(mesh_dim), size)
+        first, size = first + start, min(step, size - start)
+    return first, math.prod(map(mesh.size, mesh_dims))
 
 
 def _run(operator: Operator, *given: Any) -> Any:
@@ -54,6 +66,13 @@ def _run(operator: Operator, *given: Any) -> Any:
         return next((label for label in labels if label is not None), None)
 
     splits = [split_of(d) for d in range(mesh.ndim)]
+    gathered = splits
+    if rule.in_parts and rule.in_parts[0] in splits:
+        label, rule_for = rule.in_parts
+        name = next(name for name in tensors if label in rule.arguments[name])
+        size = tensors[name].shape[rule.arguments[name].index(label)]
+        rule = rule_for(*_own_part(size, mesh, [d for d, s in enumerate(splits) if s == label]))
+        gathered = [None if split == label else split for split in splits]
     for name, tensor in tensors.items():
         labels = rule.arguments[name]
         shards = tensor.redistribute(mesh, _placements(labels, splits, Replicate()))
@@ -61,9 +80,12 @@ def _run(operator: Operator, *given: Any) -> Any:
 
     def join(shard: Tensor, labels: Labels, shape: Sequence[int]) -> Tensor:
         placements, strides = _placements(labels, splits, Partial()), tuple(dense_strides(shape))
-        return DTensor.from_local(
+        joined = DTensor.from_local(
             shard.contiguous(), mesh, placements, shape=torch.Size(shape), stride=strides
         )
+        if gathered is splits:
+            return joined
+        return joined.redistribute(mesh, _placements(labels, gathered, Partial()))
 
     call = partial(rule.local, operator.overload) if rule.local else operator.overload
     shapes = rule.shapes or [result.shape for result in whole]

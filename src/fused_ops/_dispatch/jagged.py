@@ -17,8 +17,12 @@ from fused_ops._dispatch.sharding import Labels
 
 
 def _structure(tensor: NestedTensor) -> tuple[Any, ...]:
-    """The ragged size stands for the offsets."""
-    return tensor.dim(), tensor._ragged_idx, tensor.shape[tensor._ragged_idx]
+    """The ragged size stands for the offsets. Targets lack the last dimension."""
+    return (
+        tensor.dim() + (not tensor.is_floating_point()),
+        tensor._ragged_idx,
+        tensor.shape[tensor._ragged_idx],
+    )
 
 
 def _run(operator: Operator, *given: Any) -> Any:

@@ -36,6 +36,8 @@ class Operator(ABC):
     """Whether autocast casts its arguments, as for `F.linear`."""
     intermediates: Sequence[str] = ()
     """What `_<name>_training` returns after the results. The backward gets them after `args`."""
+    training: Callable[..., tuple[Tensor, ...]] | None = None
+    """A method of `needs` and the arguments, in place of that operator."""
     saved_results: Sequence[str] = ()
     """Names for the last results, if the backward uses them. It gets them as intermediates."""
     takes_missing_grads = False

@@ -40,7 +40,7 @@ def recorder(operator: Operator) -> Call:
     """Runs the operator on all of its arguments, and records that for the backward."""
     if not operator.intermediates:
         return _apply(operator.name, *_passes(operator, private.operator(operator.name)))
-    kernel = private.operator(f"_{operator.name}_training")
+    kernel = operator.training or private.operator(f"_{operator.name}_training")
     apply, count = _apply(operator.name, *_passes(operator, kernel)), operator.schema.results
     results = itemgetter(0 if count == 1 else slice(count))
     in_two_nodes = operator.before_last_layer and _in_two_nodes(operator)
@@ -96,7 +96,7 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
     """Intermediates are outputs too. That gives them a history, for second derivatives."""
     schema, keeps = operator.schema, bool(operator.intermediates)
     saves_less, count = operator.saves_less, schema.results
-    takes_missing_grads = operator.takes_missing_grads
+    takes_missing_grads, takes_needs = operator.takes_missing_grads, bool(operator.training)
 
     saved_outputs = [*operator.saved_results, *operator.intermediates]
     first_saved = count - len(operator.saved_results)
@@ -123,7 +123,7 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
         if saves_less and (fewer := saves_less(needs, *args)):
             pick = picker_of(fewer)
         if keeps:  # A private operator, which has no Python kernel to go around.
-            outputs = kernel(*args)
+            outputs = kernel(needs, *args) if takes_needs else kernel(*args)
         else:
             with below_autograd():
                 outputs = kernel(*args)

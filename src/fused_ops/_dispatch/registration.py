@@ -33,7 +33,7 @@ def register(operator: Operator) -> Callable[..., Any]:
         autocast.register_widening(operator, twin)
     if operator.narrows:
         autocast.register_narrowing(operator)
-    if operator.intermediates:
+    if operator.intermediates and not operator.training:
         _connect_training(operator)
     if operator.flops:
         count_flops(operator.name, operator.with_defaults(operator.flops))

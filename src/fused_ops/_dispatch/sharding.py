@@ -26,6 +26,9 @@ class Rule:
     """From there to the result."""
     instead: Callable[..., Any] | None = None
     """Runs on the whole arguments in the operator's place, and calls others."""
+    in_parts: "tuple[Hashable, Callable[[int, int], Rule]] | None" = None
+    """A label, and the rule for when that is split, from this rank's first index and the number of
+    shards. There, `local` sums up its part of that dimension, and `finish` gets every rank's."""
 
 
 def aligned(tensor: Tensor, shape: Sequence[int]) -> Labels:

@@ -209,6 +209,36 @@ def count_owners(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor._use_count(), torch._C._storage_Use_Count(storage)  # type: ignore[attr-defined]
 
 
+def uncompiled(function: Any) -> Any:
+    """What was given to `torch.compile`. Anything else is returned as it is."""
+    return getattr(function, "_orig_mod", getattr(function, "_torchdynamo_orig_callable", function))
+
+
+def count_writes(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def without_memory(
+    subclass: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Any:
+    return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
+
+
+@contextlib.contextmanager
+def around_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calling the module runs `wrapper(call, *args)`, around its hooks, unless one is there."""
+    own = functools.partial(wrapper, module._call_impl)
+    is_first = vars(module).setdefault("_call_impl", own) is own
+    try:
+        yield
+    finally:
+        if is_first:
+            del vars(module)["_call_impl"]
+
+
 def has_global_hooks() -> bool:
     return bool(
         every_module._global_forward_hooks

@@ -67,19 +67,6 @@ class _Linear(Operator):
         self.checks.floating("x", x)
         self.checks.has_dimensions("x", x)
 
-    def check_layer(self, prefix: str, x: Tensor, inputs: int, weight: Tensor, bias: Bias) -> None:
-        """An `nn.Linear`'s parameters."""
-        checks = self.checks
-        checks.like_x(f"{prefix}weight", weight, x)
-        if weight.dim() != 2 or holds(weight.shape[1] != inputs):
-            shapes = f"[out_features, {inputs}], but got {list(weight.shape)}"
-            checks.fail(f"{prefix}weight must have shape {shapes}")
-        if bias is not None:
-            checks.like_x(f"{prefix}bias", bias, x)
-            if bias.dim() != 1 or holds(bias.shape[0] != weight.shape[0]):
-                shapes = f"[{weight.shape[0]}], but got {list(bias.shape)}"
-                checks.fail(f"{prefix}bias must have shape {shapes}")
-
     @abstractmethod
     def composed(self, linear: Any, multiply: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The result from functions like `F.linear` and `act_mul`."""
@@ -124,7 +111,7 @@ class LinearGlu(_Linear):
     def check(self, x: Tensor, weight: Tensor, bias: Bias, activation: str, gate: str) -> None:
         self.check_input(x, activation)
         self.checks.choice("gate", gate, GATE_PARTS)
-        self.check_layer("", x, x.shape[-1], weight, bias)
+        self.checks.layer("", x, x.shape[-1], weight, bias)
         if holds(weight.shape[0] % 2 != 0):
             self.checks.fail(f"weight must have an even number of rows, but got {weight.shape[0]}")
 
@@ -209,8 +196,8 @@ class _TwoLayers(_Linear):
         given = self.named(args)
         x, gate_weight, value_weight = given.x, given.gate_weight, given.value_weight
         self.check_input(x, given.activation)
-        self.check_layer("gate_", x, x.shape[-1], gate_weight, given.gate_bias)
-        self.check_layer("value_", x, x.shape[-1], value_weight, given.value_bias)
+        self.checks.layer("gate_", x, x.shape[-1], gate_weight, given.gate_bias)
+        self.checks.layer("value_", x, x.shape[-1], value_weight, given.value_bias)
         if holds(value_weight.shape[0] != gate_weight.shape[0]):
             wanted, got = list(gate_weight.shape), list(value_weight.shape)
             self.checks.fail(
@@ -358,7 +345,7 @@ class GatedMlp(_TwoLayers):
         super().check(*args)
         given = self.named(args)
         width = given.gate_weight.shape[0]
-        self.check_layer("out_", given.x, width, given.out_weight, given.out_bias)
+        self.checks.layer("out_", given.x, width, given.out_weight, given.out_bias)
 
     def fake(
         self, x: Tensor, gate_weight: Tensor, value_weight: Tensor, out_weight: Tensor, *_: Any

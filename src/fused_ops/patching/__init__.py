@@ -6,30 +6,41 @@ from torch import nn
 
 from fused_ops._dispatch.checks import Checks
 from fused_ops.patching._install import install, uninstall
-from fused_ops.patching._patterns import PATTERNS
+from fused_ops.patching._patterns import KINDS
 from fused_ops.patching._report import Fusion, PatchReport, Refusal
 
 __all__ = ["Fusion", "PatchReport", "Refusal", "patch", "unpatch"]
 
 
-def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> PatchReport:
-    """Makes the model's gated blocks, norms and rotary embeddings call fused operators, in place.
+def patch(
+    model: nn.Module, *, only: str | Iterable[str] | None = None, keep_logits: bool = True
+) -> PatchReport:
+    """Makes a model's gated blocks, norms, rotary embeddings and loss use our operators, in place.
 
     Each is recognised by what it computes, and left alone when in doubt. Parameters, state dict
     keys and hooks stay as they are. Patching again is harmless.
 
     Args:
         model: Any module.
-        only: The kinds of fusion to apply, by default all. They are "gate", "norm" and "rotary".
+        only: The kinds of fusion to apply, by default all. They are "gate", "norm", "rotary" and
+            "loss".
+        keep_logits: If False, a language model that is called with labels in training mode never
+            builds its logits, and returns None in their place.
     """
     _check_model("patch", model)
-    kinds = list(PATTERNS if only is None else [only] if isinstance(only, str) else only)
+    kinds = list(KINDS if only is None else [only] if isinstance(only, str) else only)
     for kind in kinds:
-        Checks("patch").choice("only", kind, PATTERNS)
+        Checks("patch").choice("only", kind, KINDS)
+    if not isinstance(keep_logits, bool):
+        Checks("patch").fail(f"keep_logits must be a bool, but got {keep_logits!r}", TypeError)
+    if not keep_logits and "loss" not in kinds:
+        Checks("patch").fail("keep_logits=False needs 'loss' among the kinds in only")
 
     # Children come first, since a parent's guards name their classes.
     modules = dict(model.named_modules())
-    installed = {name: install(module, kinds) for name, module in reversed(modules.items())}
+    installed = {
+        name: install(module, kinds, keep_logits) for name, module in reversed(modules.items())
+    }
     report = PatchReport()
     for name, module in modules.items():
         for kind, found in installed[name].items():
@@ -37,7 +48,9 @@ def patch(model: nn.Module, *, only: str | Iterable[str] | None = None) -> Patch
                 report.fusions.append(Fusion(kind, name, ", ".join(found.current) or None))
                 if kind == "gate":  # `operators` and `skipped` describe gated blocks alone.
                     report.operators[name] = ", ".join(found.operators)
-            elif found.refusal and PATTERNS[kind].resembles(module):
+                if found.caveat:
+                    report.refusals.append(Refusal(kind, name, found.caveat))
+            elif found.refusal and KINDS[kind].resembles(module):
                 report.refusals.append(Refusal(kind, name, found.refusal))
     report.skipped = {each.module: each.reason for each in report.refusals if each.kind == "gate"}
     return report

@@ -27,24 +27,28 @@ class _Patch:
     base: type
     methods: tuple[str, ...]
     operators: dict[str, list[str]]  # By kind.
+    keep_logits: bool = True
 
 
 def _patched_class(module: nn.Module) -> Any:
     return next((cls for cls in type(module).__mro__ if "_fused_ops_patch" in vars(cls)), None)
 
 
-def install(module: nn.Module, kinds: Sequence[str]) -> dict[str, Findings]:
+def install(module: nn.Module, kinds: Sequence[str], keep_logits: bool) -> dict[str, Findings]:
     """Patches with these kinds and those that it has already. A patch that is there never goes."""
     patched = _patched_class(module)
     # Parametrisations must keep their class on top, where they will look for it.
     old = patched or parametrize.type_before_parametrizations(module)
     before = patched._fused_ops_patch if patched else _Patch(old, (), {})
-    rewritten = rewrite(module, before.base, list(dict.fromkeys([*before.operators, *kinds])))
+    keep_logits = keep_logits if "loss" in kinds else before.keep_logits
+    every_kind = list(dict.fromkeys([*before.operators, *kinds]))
+    rewritten = rewrite(module, before.base, every_kind, keep_logits)
     operators = {kind: f.operators for kind, f in rewritten.findings.items() if f.operators}
     if operators and operators.keys() >= before.operators.keys():
         try:
             _check_subclassing(module, before.base, set(rewritten.sources) - set(before.methods))
-            new = _class_for(_Patch(before.base, tuple(rewritten.sources), operators), rewritten)
+            patch = _Patch(before.base, tuple(rewritten.sources), operators, keep_logits)
+            new = _class_for(patch, rewritten)
             _change_class(module, old, new, {*before.methods, *rewritten.sources})
             return rewritten.findings
         except UnsupportedError as reason:
@@ -59,7 +63,7 @@ def uninstall(module: nn.Module) -> None:
         _change_class(module, patched, patch.base, patch.methods)
 
 
-def restore(base: type, kinds: Sequence[str] = ("gate",)) -> Any:
+def restore(base: type, kinds: Sequence[str] = ("gate",), keep_logits: bool = True) -> Any:
     """Starts a copy of a patched module. Pickles name this function, so it must stay here.
 
     They hold no generated code: the module is traced again once it has its state.
@@ -69,7 +73,7 @@ def restore(base: type, kinds: Sequence[str] = ("gate",)) -> Any:
     def set_state(state: Any) -> None:
         del vars(module)["__setstate__"]
         module.__setstate__(state)
-        install(module, kinds)
+        install(module, kinds, keep_logits)
 
     vars(module)["__setstate__"] = set_state
     return module
@@ -110,7 +114,7 @@ def _class_for(patch: _Patch, rewritten: Rewritten) -> type:
 
     def reduce(module: nn.Module, protocol: int) -> Any:
         parts = super(patched, module).__reduce_ex__(protocol)
-        start = restore, (base, tuple(patch.operators))
+        start = restore, (base, tuple(patch.operators), patch.keep_logits)
         return (*start, *parts[2:]) if type(module) is patched else parts
 
     members = {

@@ -9,7 +9,7 @@ from types import FunctionType
 from torch import nn
 
 from fused_ops._runtime.torch_private import without_modes
-from fused_ops.patching._patterns import PATTERNS
+from fused_ops.patching._patterns import PATTERNS, WRAPPERS
 from fused_ops.patching._patterns.pattern import Findings
 from fused_ops.patching._tracing.helpers import Redirector, code_of, is_helper, mentions
 from fused_ops.patching._tracing.method import MethodWriter
@@ -31,10 +31,10 @@ class Rewritten:
         self.findings |= {kind: Findings(refusal=str(reason)) for kind in kinds}
 
 
-def rewrite(module: nn.Module, base: type, kinds: Sequence[str]) -> Rewritten:
+def rewrite(module: nn.Module, base: type, kinds: Sequence[str], keep_logits: bool) -> Rewritten:
     """`base` is the module's class without a patch."""
     whole, by_method = Rewritten(), defaultdict(list)
-    for kind in kinds:
+    for kind in filter(PATTERNS.__contains__, kinds):
         try:
             by_method[PATTERNS[kind].method(module)].append(kind)
         except UnsupportedError as reason:
@@ -42,6 +42,12 @@ def rewrite(module: nn.Module, base: type, kinds: Sequence[str]) -> Rewritten:
     for name, its_kinds in by_method.items():
         with without_modes():
             _rewrite_method(whole, module, base, name, its_kinds)
+    for kind in filter(WRAPPERS.__contains__, kinds):
+        source, whole.findings[kind] = WRAPPERS[kind].wrap(module, base, whole.writer, keep_logits)
+        if source and whole.sources.setdefault("forward", source) is not source:
+            whole.refuse([kind], UnsupportedError("its forward holds another kind of fusion"))
+        elif source:
+            whole.properties |= WRAPPERS[kind].properties
     return whole
 
 

@@ -1,10 +1,12 @@
 """One file for each kind of code that `patch` fuses."""
 
-from fused_ops.patching._patterns import gate, norm, rotary
-from fused_ops.patching._patterns.pattern import Pattern
+from fused_ops.patching._patterns import gate, loss, norm, rotary
+from fused_ops.patching._patterns.pattern import Pattern, Wrapper
 
 PATTERNS: dict[str, Pattern] = {
     "gate": gate.GatePattern(),
     "norm": norm.NormPattern(),
     "rotary": rotary.RotaryPattern(),
 }
+WRAPPERS: dict[str, Wrapper] = {"loss": loss.LossPattern()}
+KINDS: dict[str, Pattern | Wrapper] = {**PATTERNS, **WRAPPERS}

@@ -86,7 +86,7 @@ def _holds(cell: types.CellType, value: Any) -> bool:
     return cell != types.CellType() and cell.cell_contents is value
 
 
-def _redirected(
+def redirected(
     function: FunctionType,
     stand_ins: _StandIns,
     attributes: Mapping[str, str],
@@ -100,7 +100,7 @@ def _redirected(
         live = _LiveGlobals(function.__globals__, stand_ins)
         return _copy(function, code.replace(co_names=names), live, cells)
     wrapped = vars(function)["__wrapped__"]
-    inner = type(wrapped) is FunctionType and _redirected(wrapped, stand_ins, attributes)
+    inner = type(wrapped) is FunctionType and redirected(wrapped, stand_ins, attributes)
     if not (inner and any(_holds(cell, wrapped) for cell in cells)):
         return None
     changed = [types.CellType(inner) if _holds(cell, wrapped) else cell for cell in cells]
@@ -171,7 +171,7 @@ class Redirector:
             return None
         key = function, *stand_ins.items(), *attributes
         guarded = {c: s if is_helper(c) else unless_swapped(c, s) for c, s in stand_ins.items()}
-        copy = _redirected(function, guarded, attributes)
+        copy = redirected(function, guarded, attributes)
         return copy and _functions.setdefault(key, copy)
 
     def _stand_in(self, helper: FunctionType, depth: int) -> FunctionType | None:

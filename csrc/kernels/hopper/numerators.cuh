@@ -1,0 +1,185 @@
+// 2^(y - shift) as a GemmProblem, where y is a logit in base 2: a softmax before its division.
+//
+// bfloat16 has the range of float32, so the shift need not be the row's peak, which no tile knows.
+// It is 0, unless the tile's own peak is far from that.
+#pragma once
+
+#include "api/losses.h"
+#include "kernels/hopper/gemm.cuh"
+#include "kernels/hopper/staging.cuh"
+
+namespace fused_ops::hopper {
+
+// Leaves room for a row's sum above, and for its small terms and its scale below.
+constexpr float kFarthestPeak = 60;
+
+// A row's part of one tile. The sum lacks the target's term, beside which it might vanish.
+struct alignas(8) TileSum {
+  float shift, others;
+};
+
+// What the epilogue leaves for each row.
+struct TileSums {
+  TileSum* sums;  // By row and tile.
+  float* target_exponents;
+  const int64_t* targets;
+  int rows, classes, tiles;
+
+  __device__ __forceinline__ TileSum* of(int row) const { return sums + int64_t{row} * tiles; }
+};
+
+template <class Tiling_>
+struct Numerators {
+  using T = BFloat16;
+  using Tiling = Tiling_;
+  static constexpr int kTileWidth = Tiling::kBoxes * kBoxColumns;
+  static constexpr bool kDepthIsRows = false;
+  static constexpr int kBuffers = 2;
+
+  CUtensorMap left, weight, numerators;
+  const uint16_t* bias;
+  TileSums out;
+  bool keeps_numerators;
+
+  static Numerators of(const FusedSoftmax& s, const TileSums& out) {
+    return {make_tensor_map(s.x, Tiling::kRows),
+            make_tensor_map(s.weight, kBoxColumns),
+            make_tensor_map(s.numerators, kFragmentRows),
+            s.bias.data<uint16_t>(),
+            out,
+            bool(s.numerators)};
+  }
+
+  __device__ void prefetch_maps() const { prefetch_map(left), prefetch_map(weight); }
+
+  __device__ Box weight_box(int box, int column, int depth) const {
+    return {weight, column + box * kBoxColumns, depth};
+  }
+
+  class Epilogue {
+    using Accumulators = typename Tiling::Accumulators;
+    using Boxes = Array<Fragment, Tiling::kBoxes>;  // Of 16 rows, two of which a thread has.
+    static constexpr int kElements = 2 * kFragmentWords;
+    static_assert(Tiling::kRowBlocks * kFragmentRows <= kWarpSize);
+
+   public:
+    static constexpr int kBytes = Outbox<T, kBuffers>::kBytes;
+
+    __device__ Epilogue(const Numerators& problem, SharedAddress buffers, Barrier)
+        : problem_(problem), outbox_(buffers) {}
+
+    // Each lane fetches two columns of each box's bias, and one row's target.
+    __device__ __forceinline__ void prepare(Corner corner) {
+      const TileSums& out = problem_.out;
+      const auto bias = [&](int column) -> uint32_t {
+        constexpr uint32_t kMinusInfinity = 0xff80;  // What lies beyond the edge is no class.
+        return column >= out.classes ? kMinusInfinity : problem_.bias ? problem_.bias[column] : 0;
+      };
+#pragma unroll
+      for (int box = 0; box < Tiling::kBoxes; ++box) {
+        const int column = corner.column + box * kBoxColumns + 2 * lane();
+        bias_words_[box] = bias(column) | bias(column + 1) << 16;
+      }
+      const int block = lane() / kFragmentRows % Tiling::kRowBlocks;
+      const int row = corner.row + block * kMmaRows + lane() % kFragmentRows;
+      // The low word will do, since a row whose target is no class gets NaN or 0 in the end.
+      target_ = row < out.rows ? int(out.targets[row]) : -1;
+    }
+
+    __device__ __forceinline__ void finish(Corner corner, Accumulators& accumulators) {
+      to_exponents(accumulators);
+      const bool has_targets = __any_sync(~0u, uint32_t(target_ - corner.column) < kTileWidth);
+#pragma unroll
+      for (int block = 0; block < Tiling::kRowBlocks; ++block) {
+        const Corner own{corner.row + block * kMmaRows, corner.column};
+        Array<TileSum, 2> sums{{{shift(accumulators[block], 0)}, {shift(accumulators[block], 1)}}};
+        if (has_targets) take_targets(own, block, accumulators[block]);
+        exponentiate(own, accumulators[block], sums);
+      }
+    }
+
+   private:
+    static __device__ __forceinline__ int half_of(int element) { return element / 2 % 2; }
+    static __device__ __forceinline__ int row_of(int half) { return lane() / 4 + 8 * half; }
+
+    __device__ __forceinline__ void to_exponents(Accumulators& accumulators) const {
+#pragma unroll
+      for (int box = 0; box < Tiling::kBoxes; ++box) {
+#pragma unroll
+        for (int chunk = 0; chunk < kBoxColumns / 8; ++chunk) {
+          const uint32_t word = __shfl_sync(~0u, bias_words_[box], 4 * chunk + lane() % 4);
+#pragma unroll
+          for (int i = 0; i < 4 * Tiling::kRowBlocks; ++i) {
+            constexpr float kBase = math::kLog2E;
+            float& value = accumulators[i / 4][box][4 * chunk + i % 4];
+            value = fmaf(value, kBase, cuda::unpack_half<T>(word, i % 2) * kBase);
+          }
+        }
+      }
+    }
+
+    // A whole number, so that changing it later rounds nothing.
+    static __device__ __forceinline__ float shift(const Boxes& exponents, int half) {
+      float peak = math::kLowestPeak<float>;
+#pragma unroll
+      for (int i = 0; i < Tiling::kBoxes * kElements; ++i) {
+        if (half_of(i) == half) peak = fmaxf(peak, exponents[i / kElements][i % kElements]);
+      }
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+      return fabsf(peak) <= kFarthestPeak ? 0 : ceilf(peak);
+    }
+
+    __device__ __forceinline__ void take_targets(Corner corner, int block, Boxes& exponents) const {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int target = __shfl_sync(~0u, target_, block * kFragmentRows + row_of(half));
+        const int offset = target - corner.column - 2 * (lane() % 4);
+        float taken = 0;
+#pragma unroll
+        for (int i = 0; i < Tiling::kBoxes * kElements; ++i) {
+          float& exponent = exponents[i / kElements][i % kElements];
+          const bool is_target = half_of(i) == half && offset == i / 4 * 8 + i % 2;
+          taken = is_target ? exponent : taken;
+          exponent = is_target ? -INFINITY : exponent;
+        }
+        if (uint32_t(offset) < kTileWidth && offset % 8 < 2) {
+          problem_.out.target_exponents[corner.row + row_of(half)] = taken;
+        }
+      }
+    }
+
+    __device__ __forceinline__ void exponentiate(Corner corner, Boxes& values,
+                                                 Array<TileSum, 2>& sums) {
+#pragma unroll
+      for (int box = 0; box < Tiling::kBoxes; ++box) {
+#pragma unroll
+        for (int i = 0; i < kElements; ++i) {
+          TileSum& sum = sums[half_of(i)];
+          sum.others += values[box][i] = math::exp2_nonpositive(values[box][i] - sum.shift);
+        }
+        if (problem_.keeps_numerators) {
+          outbox_.send({problem_.numerators, corner.row, corner.column + box * kBoxColumns},
+                       [&](int i) { return values[box][i]; });
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        TileSum& sum = sums[half];
+        sum.others += __shfl_xor_sync(~0u, sum.others, 1);
+        sum.others += __shfl_xor_sync(~0u, sum.others, 2);
+        const int row = corner.row + row_of(half);
+        if (lane() % 4 == 0 && row < problem_.out.rows) {
+          problem_.out.of(row)[corner.column / kTileWidth] = sum;
+        }
+      }
+    }
+
+    const Numerators& problem_;
+    Outbox<T, kBuffers> outbox_;
+    uint32_t bias_words_[Tiling::kBoxes];
+    int target_;
+  };
+};
+
+}  // namespace fused_ops::hopper

@@ -1,0 +1,161 @@
+#include "api/losses.h"
+#include "kernels/common/rows.cuh"
+
+namespace fused_ops {
+namespace cuda {
+
+// A row of logits takes many small blocks, so that one's loads overlap another's sums.
+template <class T, int kPackWidth, int kPackCount>
+struct LossOperation {
+  using R = RealOf<T>;
+  static constexpr int kWidth = kPackWidth, kPacks = kPackCount, kColumnSums = 0;
+  static constexpr int kUsualThreads = 128, kMostThreads = 128;
+  using Row = cuda::Row<R, kWidth, kPacks>;
+  using Held = typename Row::template Held<T>;
+
+  __device__ __forceinline__ Held load(const Row& row) const {
+    return row.template load<T>(kLogits);
+  }
+
+  __device__ __forceinline__ bool load_shared(const Row&) const { return false; }
+};
+
+// The more a thread holds, the less it matters that merging summaries is dear.
+template <class T, int kWidth>
+using Summarizing = LossOperation<T, kWidth, kWidth == 1 && sizeof(T) == 4 ? 32 : 8>;
+
+template <class T, int kWidth>
+using Mapping = LossOperation<T, kWidth, kWidth == 1 ? 16 : 4>;
+
+template <class T, int kWidth, class Cap>
+struct LossTerms : Summarizing<T, kWidth> {
+  using Base = Summarizing<T, kWidth>;
+  using Base::kPacks, typename Base::Held, typename Base::R, typename Base::Row;
+  static constexpr int kReductions = 1;
+  static constexpr bool kOnlyReduces = true;
+
+  Cap cap;
+  math::CrossEntropy<R> entropy;
+  const int64_t* targets;
+  Terms<R> terms;
+  math::Slopes<R>* slopes;
+
+  __device__ __forceinline__ math::Summary<R> summarize(const Row& row, Held logits) const {
+    R highest = math::kLowestPeak<R>;
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      if (!row.spans(p)) break;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) highest = ::fmax(highest, logits[p].get(i));
+    }
+    forget_values(logits);
+    math::Summary<R> summary{cap(highest).value};
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      if (!row.spans(p)) break;
+      summary[math::kCount] += kWidth;
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        const R below = cap(logits[p].get(i)).value - summary[math::kPeak];
+        summary[math::kMass] += math::exp_nonpositive(below);
+        summary[math::kSpread] += below;
+      }
+    }
+    return summary;
+  }
+
+  template <class None>
+  __device__ __forceinline__ void operator()(Row& row, bool, const Held& logits, None&) const {
+    math::Summary<R> summary = summarize(row, logits);
+    if (!row.reduce(summary, math::MergeSummaries{}, {math::kLowestPeak<R>})) return;
+    if (threadIdx.x > 0 || !row.exists()) return;
+    const int64_t number = row.start(kRowNumber), target = targets[number];
+    const auto logit = [&](int64_t column) { return cap(row.element(kLogits, column)).value; };
+    math::Slopes<R> found;
+    terms.store(number, entropy.loss(summary, target, logit, found), entropy.counts(target));
+    if (slopes) slopes[number] = found;
+  }
+};
+
+template <class T, int kWidth, class Cap>
+struct LossGradient : Mapping<T, kWidth> {
+  using Base = Mapping<T, kWidth>;
+  using typename Base::Held, typename Base::R, typename Base::Row;
+  static constexpr int kReductions = 0;
+
+  Cap cap;
+  const int64_t* targets;
+  const math::Slopes<R>* all_slopes;
+  RowFactors grads;
+
+  template <class None>
+  __device__ __forceinline__ void operator()(Row& row, bool, const Held& logits, None&) const {
+    if (!row.exists()) return;
+    const int64_t number = row.start(kRowNumber);
+    const int target = min(uint64_t(targets[number]), uint64_t(kWidestRow));
+    const math::Slopes<R> slopes = all_slopes[number];
+    const R grad = grads.of<R>(number);
+    const bool is_zero = slopes.are_zero();
+    row.store(kRowResult, row.template rounded<T>(kRowResult, [&](int p, int i) {
+      const R found = slopes.gradient(cap(logits[p].get(i)), target - Row::column(p) == i, grad);
+      return is_zero ? 0 : found;
+    }));
+  }
+};
+
+template <class T, class Result, int kWidth>
+struct ScaleRows : Mapping<T, kWidth> {
+  using Base = Mapping<T, kWidth>;
+  using typename Base::Held, typename Base::R, typename Base::Row;
+  static constexpr int kReductions = 0;
+
+  RowFactors factors;
+
+  template <class None>
+  __device__ __forceinline__ void operator()(Row& row, bool, const Held& values, None&) const {
+    if (!row.exists()) return;
+    const R factor = factors.of<R>(row.start(kRowNumber));
+    row.store(kRowResult, row.template rounded<Result>(
+                              kRowResult, [&](int p, int i) { return values[p].get(i) * factor; }));
+  }
+};
+
+// Calls visit<T, kWidth>(cap).
+template <class Visitor>
+void visit_logits(const Loop& rows, const Loss& loss, Visitor&& visit) {
+  const DType dtype = rows.operands[kLogits].dtype;
+  visit_row_types</*kMixed=*/false>(rows, dtype, dtype, [&]<class T, class, int kWidth>() {
+    math::visit_softcap<RealOf<T>>(loss.softcap,
+                                   [&](auto cap) { visit.template operator()<T, kWidth>(cap); });
+  });
+}
+
+}  // namespace cuda
+
+void cross_entropy_terms(Gpu gpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes) {
+  cuda::visit_logits(rows, loss, [&]<class T, int kWidth, class Cap>(Cap cap) {
+    using R = RealOf<T>;
+    const cuda::LossTerms<T, kWidth, Cap> op{
+        {},           cap,   loss.over<R>(rows.axes[0].size),
+        loss.targets, terms, reinterpret_cast<math::Slopes<R>*>(slopes)};
+    cuda::for_each_row(gpu, rows, op);
+  });
+}
+
+void cross_entropy_gradient(Gpu gpu, const Loop& rows, const Loss& loss, char* slopes,
+                            RowFactors grad) {
+  cuda::visit_logits(rows, loss, [&]<class T, int kWidth, class Cap>(Cap cap) {
+    const cuda::LossGradient<T, kWidth, Cap> op{
+        {}, cap, loss.targets, reinterpret_cast<math::Slopes<RealOf<T>>*>(slopes), grad};
+    cuda::for_each_row(gpu, rows, op);
+  });
+}
+
+void scale_rows(Gpu gpu, const Loop& rows, RowFactors factors) {
+  const DType from = rows.operands[0].dtype, to = rows.operands[kRowResult].dtype;
+  cuda::visit_row_types</*kMixed=*/true>(rows, from, to, [&]<class T, class Result, int kWidth>() {
+    cuda::for_each_row(gpu, rows, cuda::ScaleRows<T, Result, kWidth>{{}, factors});
+  });
+}
+
+}  // namespace fused_ops

@@ -1,0 +1,183 @@
+// linear_cross_entropy, a chunk of rows at a time. Python multiplies each chunk's gradient, since
+// the stable interface has no product that adds 16-bit factors into float32.
+#include <cstdlib>
+
+#include "core/linear_plan.h"
+#include "core/loss_plan.h"
+#include "core/row_plan.h"
+#include "ops/common/losses.h"
+#include "ops/common/projections.h"
+#include "shim/device.h"
+#include "shim/library.h"
+
+namespace fused_ops::ops {
+namespace {
+
+// A chunk's terms, and if asked for, the gradient of its logits. With `scales`, each row of that
+// is still to be multiplied by its own.
+struct Chunk {
+  Tensor terms, gradient, scales;
+};
+
+// The checked arguments.
+class Head {
+ public:
+  Head(const Checks& checks, const Tensor& x, Tensor weight, Tensor target, OptionalTensor bias,
+       int64_t ignore_index, double label_smoothing, std::optional<double> softcap, double z_loss)
+      : weight_(std::move(weight)),
+        bias_(std::move(bias)),
+        classes_(Layer{"", weight_, bias_}.check(checks, x, x.sizes().back())),
+        targets_(checks, std::move(target), "x", x, ignore_index, label_smoothing, softcap, z_loss),
+        x_(as_rows(x)) {
+    if (classes_ < 1 || classes_ > kWidestRow) {
+      checks.fail("weight must have from 1 to ", kWidestRow, " rows, but got ", classes_);
+    }
+    const bool is_plain = label_smoothing == 0 && !softcap && !std::getenv("UNFUSED");
+    plan_ = plan_loss(matrix_of(x_), matrix_of(weight_), matrix_of(bias_), x.device().is_cpu(),
+                      is_plain && hopper_multiprocessors(x.device()) > 0);
+    if (const char* rows = std::getenv("CHUNK")) plan_.rows = std::atoi(rows);
+  }
+
+  const Targets& targets() const { return targets_; }
+  int64_t classes() const { return classes_; }
+  int64_t rows() const { return x_.sizes()[0]; }
+
+  // `grad` is that of all rows' losses, or null.
+  Chunk chunk_from(int64_t first, const RowFactors* grad) const {
+    const int64_t count = std::min(plan_.rows, rows() - first);
+    const ShapeRef strides = x_.view().strides;
+    const Tensor x = x_.alias(Shape{count, x_.sizes()[1]}, strides, first * strides[0]);
+    // Padded rows stay aligned, whatever the number of classes.
+    const Shape sizes{grad || !plan_.is_fused ? count : 0, classes_}, padded{plan_.row_stride, 1};
+    Chunk chunk{
+        empty_in_arithmetic(x, 2, count),
+        Tensor::empty(Shape{sizes[0], padded[0]}, x.scalar_type(), x.device()).alias(sizes, padded),
+        empty_in_arithmetic(x, grad && plan_.is_fused ? count : 0, 1)};
+    RowFactors own = grad ? *grad : RowFactors{};
+    own.data += first * own.step * chunk.terms.view().buffer.element_size;
+    const Loss loss = targets_.loss(first);
+    plan_.is_fused ? in_epilogue(x, loss, own, chunk) : in_passes(x, loss, own, chunk);
+    return chunk;
+  }
+
+ private:
+  void in_epilogue([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Loss& loss,
+                   [[maybe_unused]] RowFactors grad, [[maybe_unused]] Chunk& chunk) const {
+#ifdef FUSED_OPS_WITH_CUDA
+    fused_softmax(
+        GpuScope(x.device().index).gpu(),
+        {matrix_of(x), matrix_of(weight_), matrix_of(bias_), matrix_of(chunk.terms), grad,
+         grad.data ? matrix_of(chunk.gradient) : Matrix{}, matrix_of(chunk.scales).data<float>()},
+        loss);
+#endif
+  }
+
+  // The gradient takes the place of the logits.
+  void in_passes(const Tensor& x, const Loss& loss, RowFactors grad, Chunk& chunk) const {
+    Tensor& logits = chunk.gradient;
+    aten_linear(x, weight_, bias_, logits);
+    const Tensor slopes = empty_in_arithmetic(x, grad.data ? x.sizes()[0] : 0, 4);
+    char* const slope_data = slopes.view_or_none().buffer.data;
+    const Loop rows = numbered_rows(logits, logits.view());
+    on_device(x.device(), [&](auto backend) {
+      cross_entropy_terms(backend, rows, loss, matrix_of(chunk.terms), slope_data);
+      if (grad.data) cross_entropy_gradient(backend, rows, loss, slope_data, grad);
+    });
+  }
+
+  Tensor weight_;
+  OptionalTensor bias_;
+  int64_t classes_;
+  Targets targets_;
+  Tensor x_;
+  LossPlan plan_;
+};
+
+Tensor linear_cross_entropy(Tensor x, Tensor weight, Tensor target, OptionalTensor bias,
+                            int64_t ignore_index, Text reduction_name, double label_smoothing,
+                            std::optional<double> softcap, double z_loss) {
+  const Checks checks("linear_cross_entropy");
+  checks.rows("x", x);
+  const Reduction reduction = reduction_named(checks, reduction_name);
+  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias), ignore_index,
+                  label_smoothing, softcap, z_loss);
+  head.targets().check_range(checks, head.classes());
+  const Tensor terms = empty_in_arithmetic(x, 2, head.rows());
+  for (int64_t first = 0; first < head.rows();) {
+    const Tensor own = head.chunk_from(first, /*grad=*/nullptr).terms;
+    terms.alias(own.sizes(), terms.view().strides, first).assign(own);
+    first += own.sizes()[1];
+  }
+  return std::get<0>(reduce_terms(terms, head.targets().sizes(), reduction));
+}
+
+// The chunk that starts at row `first`.
+std::tuple<Tensor, Tensor, Tensor> chunk(Tensor grad, int64_t first, Tensor x, Tensor weight,
+                                         Tensor target, OptionalTensor bias, int64_t ignore_index,
+                                         double label_smoothing, std::optional<double> softcap,
+                                         double z_loss) {
+  const Checks checks("linear_cross_entropy");
+  checks.rows("x", x);
+  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias), ignore_index,
+                  label_smoothing, softcap, z_loss);
+  if (first == 0) head.targets().check_range(checks, head.classes());
+  const RowFactors factors = row_factors(checks, grad, x);
+  Chunk found = head.chunk_from(checks.index("first", first, head.rows()), &factors);
+  return {std::move(found.terms), std::move(found.gradient), std::move(found.scales)};
+}
+
+std::tuple<Tensor, Tensor> reduce(Tensor terms, Text reduction) {
+  const Checks checks("_reduce_loss_terms");
+  checks.has_dimensions("terms", terms);
+  const Shape sizes{2, terms.sizes().back()};
+  checks.gradient(terms, sizes, terms.device());
+  if (is_half(terms.dtype()) || !terms.is_contiguous()) {
+    checks.fail("terms must be contiguous, and float32 or float64");
+  }
+  return reduce_terms(terms, Shape{sizes[1]}, reduction_named(checks, reduction));
+}
+
+Tensor restore(Tensor total, Tensor numerators, Tensor scales, Tensor x, Tensor target) {
+  const Checks checks("_restore_target_terms");
+  const auto is = [&](const Tensor& tensor, DType dtype, const Shape& sizes) {
+    return tensor.dtype() == dtype && tensor.device() == x.device() &&
+           std::ranges::equal(tensor.sizes(), sizes);
+  };
+  const int64_t rows = target.numel(), classes = total.rank() == 2 ? total.sizes()[0] : 0;
+  const int64_t features = classes ? total.sizes()[1] : 0;
+  if (!(is(total, DType::kFloat32, {classes, features}) && total.is_contiguous() &&
+        is(numerators, DType::kBFloat16, {rows, classes}) && numerators.view().strides[1] == 1 &&
+        is(scales, DType::kFloat32, {rows, 1}) && scales.is_contiguous() &&
+        is(target, DType::kInt64, {rows}) && target.is_contiguous() &&
+        is(x, DType::kBFloat16, {rows, features}) && suits_tma(matrix_of(as_rows(x))) &&
+        matrix_of(total).packs_into(4) && hopper_multiprocessors(x.device()) > 0)) {
+    checks.fail("these are not the tensors of a fused chunk");
+  }
+#ifdef FUSED_OPS_WITH_CUDA
+  restore_target_terms(GpuScope(x.device().index).gpu(), matrix_of(total), matrix_of(numerators),
+                       matrix_of(as_rows(x)), matrix_of(scales).data<float>(),
+                       matrix_of(target).data<int64_t>());
+#endif
+  return total;
+}
+
+constexpr Binding kBindings[] = {
+    {"linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, "
+     "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0, "
+     "float? softcap=None, float z_loss=0.0) -> Tensor",
+     boxed<linear_cross_entropy>},
+    {"_linear_cross_entropy_chunk(Tensor grad, int first, Tensor x, Tensor weight, Tensor target, "
+     "Tensor? bias, int ignore_index, float label_smoothing, float? softcap, float z_loss) "
+     "-> (Tensor, Tensor, Tensor)",
+     boxed<chunk>},
+    {"_reduce_loss_terms(Tensor terms, str reduction) -> (Tensor, Tensor)", boxed<reduce>},
+    {"_restore_target_terms(Tensor(a!) total, Tensor numerators, Tensor scales, Tensor x, "
+     "Tensor target) -> Tensor(a!)",
+     boxed<restore>},
+};
+
+}  // namespace
+
+extern constinit const Family kLinearLosses = kBindings;
+
+}  // namespace fused_ops::ops
