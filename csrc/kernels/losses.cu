@@ -5,12 +5,12 @@ namespace fused_ops {
 namespace cuda {
 
 // A row of logits takes many small blocks, so that one's loads overlap another's sums.
-template <class T, int kPackWidth, int kPackCount>
+template <class T, int kPackWidth, int kPackCount, bool kHasEdges>
 struct LossOperation {
   using R = RealOf<T>;
   static constexpr int kWidth = kPackWidth, kPacks = kPackCount, kColumnSums = 0;
   static constexpr int kUsualThreads = 128, kMostThreads = 128;
-  using Row = cuda::Row<R, kWidth, kPacks>;
+  using Row = cuda::Row<R, kWidth, kPacks, kHasEdges>;
   using Held = typename Row::template Held<T>;
 
   __device__ __forceinline__ Held load(const Row& row) const {
@@ -22,10 +22,10 @@ struct LossOperation {
 
 // The more a thread holds, the less it matters that merging summaries is dear.
 template <class T, int kWidth>
-using Summarizing = LossOperation<T, kWidth, kWidth == 1 && sizeof(T) == 4 ? 32 : 8>;
+using Summarizing = LossOperation<T, kWidth, 8, (kWidth > 1)>;
 
-template <class T, int kWidth>
-using Mapping = LossOperation<T, kWidth, kWidth == 1 ? 16 : 4>;
+template <class T, int kWidth, bool kHasEdges = (kWidth > 1)>
+using Mapping = LossOperation<T, kWidth, kWidth == 1 ? 8 : 4, kHasEdges>;
 
 template <class T, int kWidth, class Cap>
 struct LossTerms : Summarizing<T, kWidth> {
@@ -39,6 +39,10 @@ struct LossTerms : Summarizing<T, kWidth> {
   const int64_t* targets;
   Terms<R> terms;
   math::Slopes<R>* slopes;
+
+  __device__ __forceinline__ R logit(const Row& row, int64_t column) const {
+    return cap(row.element(kLogits, column)).value;
+  }
 
   __device__ __forceinline__ math::Summary<R> summarize(const Row& row, Held logits) const {
     R highest = math::kLowestPeak<R>;
@@ -61,6 +65,11 @@ struct LossTerms : Summarizing<T, kWidth> {
         summary[math::kSpread] += below;
       }
     }
+    row.for_each_edge([&](int column) {
+      const R value = logit(row, column), peak = ::fmax(value, math::kLowestPeak<R>);
+      summary = math::MergeSummaries{}(
+          summary, {peak, math::exp_nonpositive(value - peak), value - peak, 1});
+    });
     return summary;
   }
 
@@ -70,9 +79,9 @@ struct LossTerms : Summarizing<T, kWidth> {
     if (!row.reduce(summary, math::MergeSummaries{}, {math::kLowestPeak<R>})) return;
     if (threadIdx.x > 0 || !row.exists()) return;
     const int64_t number = row.start(kRowNumber), target = targets[number];
-    const auto logit = [&](int64_t column) { return cap(row.element(kLogits, column)).value; };
+    const auto read = [&](int64_t column) { return logit(row, column); };
     math::Slopes<R> found;
-    terms.store(number, entropy.loss(summary, target, logit, found), entropy.counts(target));
+    terms.store(number, entropy.loss(summary, target, read, found), entropy.counts(target));
     if (slopes) slopes[number] = found;
   }
 };
@@ -96,16 +105,22 @@ struct LossGradient : Mapping<T, kWidth> {
     const math::Slopes<R> slopes = all_slopes[number];
     const R grad = grads.of<R>(number);
     const bool is_zero = slopes.are_zero();
-    row.store(kRowResult, row.template rounded<T>(kRowResult, [&](int p, int i) {
-      const R found = slopes.gradient(cap(logits[p].get(i)), target - Row::column(p) == i, grad);
+    const auto gradient = [&](R logit, bool is_target) {
+      const R found = slopes.gradient(cap(logit), is_target, grad);
       return is_zero ? 0 : found;
+    };
+    row.store(kRowResult, row.template rounded<T>(kRowResult, [&](int p, int i) {
+      return gradient(logits[p].get(i), target - row.skipped() - Row::column(p) == i);
     }));
+    row.for_each_edge([&](int column) {
+      row.set_element(kRowResult, column, gradient(row.element(kLogits, column), column == target));
+    });
   }
 };
 
 template <class T, class Result, int kWidth>
-struct ScaleRows : Mapping<T, kWidth> {
-  using Base = Mapping<T, kWidth>;
+struct ScaleRows : Mapping<T, kWidth, /*kHasEdges=*/false> {
+  using Base = Mapping<T, kWidth, false>;
   using typename Base::Held, typename Base::R, typename Base::Row;
   static constexpr int kReductions = 0;
 
@@ -120,13 +135,29 @@ struct ScaleRows : Mapping<T, kWidth> {
   }
 };
 
+// Whether rows are dense, and each of the result's lies in its packs as that of the logits does.
+bool align_alike(const Loop& rows, int width) {
+  const Buffer &logits = rows.operands[kLogits], &result = rows.operands[kRowResult];
+  if (rows.axes[0].strides[kLogits] != 1) return false;
+  const auto is_alike = [&](const Axis& axis) {
+    return (axis.strides[kRowResult] - axis.strides[kLogits]) % width == 0;
+  };
+  return !result.data ||
+         ((result.data - logits.data) % kPackBytes == 0 && rows.axes[0].strides[kRowResult] == 1 &&
+          std::all_of(rows.axes.begin(), rows.axes.end(), is_alike));
+}
+
 // Calls visit<T, kWidth>(cap).
 template <class Visitor>
 void visit_logits(const Loop& rows, const Loss& loss, Visitor&& visit) {
-  const DType dtype = rows.operands[kLogits].dtype;
-  visit_row_types</*kMixed=*/false>(rows, dtype, dtype, [&]<class T, class, int kWidth>() {
+  const auto with_cap = [&]<class T, int kWidth>() {
     math::visit_softcap<RealOf<T>>(loss.softcap,
                                    [&](auto cap) { visit.template operator()<T, kWidth>(cap); });
+  };
+  visit_float(rows.operands[kLogits].dtype, [&]<class T>() {
+    constexpr int kWidest = sizeof(T) == sizeof(double) ? 1 : kPackBytes / sizeof(T);
+    if (align_alike(rows, kWidest)) return with_cap.template operator()<T, kWidest>();
+    with_cap.template operator()<RealOf<T>, 1>();
   });
 }
 

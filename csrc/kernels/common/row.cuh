@@ -59,7 +59,10 @@ __device__ __forceinline__ void forget_values(Array<Pack<T, kWidth>, kPacks>& he
 
 // Threads along x share a row. Packs beyond its end hold zeros, so that the maths needs no branch.
 // With packs of one element, tensors may have any dtype and stride, and are held as R.
-template <class R, int kWidth, int kPacks>
+//
+// With kHasEdges, rows need only be misaligned alike in all tensors. Packs then start at the first
+// aligned element, and what they leave out at both ends goes through for_each_edge().
+template <class R, int kWidth, int kPacks, bool kHasEdges = false>
 class Row {
  public:
   template <class T>
@@ -67,10 +70,28 @@ class Row {
 
   // `turn` counts the block's reductions so far.
   __device__ __forceinline__ Row(const RowWork<R>& work, int64_t index, int turn = 0)
-      : work_(work), index_(index), starts_(work.starts.locate(index)), first_turn_(turn) {}
+      : work_(work), index_(index), starts_(work.starts.locate(index)), first_turn_(turn) {
+    if constexpr (kHasEdges) {
+      const auto first = reinterpret_cast<uintptr_t>(work.operands[0].data) / (kPackBytes / kWidth);
+      skipped_ = min(int(-(first + starts_[0]) % kWidth), work.columns);
+    }
+  }
 
   __device__ __forceinline__ bool exists() const { return index_ < work_.rows; }
-  __device__ __forceinline__ bool spans(int pack) const { return column(pack) < work_.columns; }
+  __device__ __forceinline__ bool spans(int pack) const { return column(pack) < packed_columns(); }
+
+  // The columns before the first pack, which column() does not count.
+  __device__ __forceinline__ int skipped() const { return kHasEdges ? skipped_ : 0; }
+
+  // Calls use(column), in one thread for each.
+  template <class Use>
+  __device__ __forceinline__ void for_each_edge(Use use) const {
+    if (!kHasEdges || blockIdx.y > 0 || !exists()) return;
+    FUSED_OPS_NO_UNROLL
+    for (int i = threadIdx.x; i < work_.columns - packed_columns(); i += blockDim.x) {
+      use(i < skipped() ? i : i + packed_columns());
+    }
+  }
 
   static __device__ __forceinline__ int column(int pack, int lane = threadIdx.x) {
     return ((blockIdx.y * kPacks + pack) * blockDim.x + lane) * kWidth;
@@ -91,6 +112,13 @@ class Row {
       value = load_pack<1>(elements + start(operand) + column * stride(operand)).get(0);
     });
     return value;
+  }
+
+  __device__ __forceinline__ void set_element(int operand, int64_t column, R value) const {
+    work_.operands[operand].visit([&](auto* elements) {
+      store_pack<1>(elements + start(operand) + column * stride(operand),
+                    [&](int) { return value; });
+    });
   }
 
   // A dense vector that all rows share. If there is none, all its values are `absent`.
@@ -159,6 +187,10 @@ class Row {
   __device__ __forceinline__ int next_turn() const { return first_turn_ + reductions_; }
 
  private:
+  __device__ __forceinline__ int packed_columns() const {
+    return kHasEdges ? (work_.columns - skipped_) & -kWidth : work_.columns;
+  }
+
   __device__ __forceinline__ int64_t stride(int operand) const {
     return kWidth == 1 ? work_.column_strides[operand] : 1;
   }
@@ -168,7 +200,7 @@ class Row {
   __device__ __forceinline__ void for_each_address(const Floats<R>& memory, int64_t start,
                                                    int64_t stride, bool is_wanted, Use use) const {
     const auto visit = [&]<class U>(U* elements) {
-      U* const first = elements + (start + column(0) * stride);
+      U* const first = elements + (start + (skipped() + column(0)) * stride);
 #pragma unroll
       for (int p = 0; p < kPacks; ++p) {
         if (is_wanted && spans(p)) use(p, first + p * kWidth * blockDim.x * stride);
@@ -217,7 +249,7 @@ class Row {
   const RowWork<R>& work_;
   int64_t index_;
   Array<uint64_t, kRowOperands> starts_;
-  int first_turn_, reductions_ = 0;
+  int first_turn_, reductions_ = 0, skipped_ = 0;
 };
 
 }  // namespace fused_ops::cuda

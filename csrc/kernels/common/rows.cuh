@@ -15,6 +15,7 @@ namespace fused_ops::cuda {
 template <class Op>
 concept RowOperation = requires {
   typename Op::R;
+  typename Op::Row;
   { Op::kWidth * Op::kPacks } -> std::same_as<int>;  // The elements that a thread holds.
   { Op::kUsualThreads + Op::kMostThreads } -> std::same_as<int>;  // In a block.
   { +Op::kReductions } -> std::same_as<int>;                      // The most calls of Row::reduce.
@@ -26,7 +27,7 @@ template <class Op>
 concept OnlyReduces = Op::kOnlyReduces;
 
 template <class Op>
-using RowOf = Row<typename Op::R, Op::kWidth, Op::kPacks>;
+using RowOf = typename Op::Row;
 
 template <class T, class Op>
 using ForColumnSums = Array<T, Op::kColumnSums ? Op::kColumnSums : 1>;
@@ -102,7 +103,7 @@ void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
   std::copy_n(rows.operands.begin(), kRowOperands, work.operands);
   std::copy_n(rows.axes[0].strides.begin(), kRowOperands, work.column_strides);
 
-  const RowShape shape{work.rows, columns / Op::kWidth, Op::kPacks, Op::kUsualThreads,
+  const RowShape shape{work.rows, ceil_div(columns, Op::kWidth), Op::kPacks, Op::kUsualThreads,
                        Op::kMostThreads};
   const RowGrid plan = Op::kColumnSums > 0
                            ? plan_rows_and_columns(shape, device_info(gpu.device).multiprocessors)
