@@ -28,6 +28,7 @@ FULLY_PATCHED = {
     *("llama-prefill", "llama-decoding", "qwen3-prefill", "qwen3-decoding"),
     *("flan_t5-inference", "flan_t5-training"),
 }
+_ROW_WORDS = ("norm", "rotary", "cross_entropy")
 CONTENDERS = {
     "eager": "Eager",
     "ours": "Patched",
@@ -113,7 +114,7 @@ def _bound_by_memory(saved: Results, of_rows: bool) -> str:
         return [_title(name), _time(case), _ratio(case, "eager"), compiled, ceiling]
 
     cases = ((k, c) for k, c in saved.group("device").items() if "ceiling" in c["ratios"])
-    rows = (row(k, c) for k, c in cases if ("norm" in k or "rotary" in k) == of_rows)
+    rows = (row(k, c) for k, c in cases if any(word in k for word in _ROW_WORDS) == of_rows)
     return _table(["Case", "Ours", "Eager", "Compile", "Ceiling"], rows)
 
 
@@ -123,6 +124,18 @@ def elementwise(saved: Results) -> str:
 
 def norms(saved: Results) -> str:
     return _bound_by_memory(saved, of_rows=True)
+
+
+def losses(saved: Results) -> str:
+    def row(shape: str, case: Case) -> list[str]:
+        peers = "eager", "compile", "liger"
+        ratios = (_ratio(case, peer) for peer in peers)
+        return [shape.replace("x", ", "), _time(case), *ratios, _mebibytes(case, "ours", *peers)]
+
+    cases = saved.group("device").items()
+    rows = (row(k.split()[1], c) for k, c in cases if k.startswith("linear_cross_entropy"))
+    head = ["Rows, K, classes", "Ours", "Eager", "Compile", "Liger"]
+    return _table([*head, "Peak MiB: ours / eager / compile / Liger"], rows)
 
 
 def _by_contender(saved: Results, cell: Callable[[Case, str], str]) -> str:

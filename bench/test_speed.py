@@ -88,6 +88,8 @@ LOSSES: list[tuple[Workload, Targets]] = [
     (linear_cross_entropy(8192, 2048, 128256), {"compile": 1.05}),
     (linear_cross_entropy(8192, 1024, 151936), {"compile": 1.15}),
     (linear_cross_entropy(16384, 768, 50368), {"compile": 1.1}),
+    (linear_cross_entropy(8192, 768, 50257), {}),
+    (linear_cross_entropy(8192, 4096, 128256), {}),
 ]
 
 # The speed-up over eager: as called normally, and under inference_mode.

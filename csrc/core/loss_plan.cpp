@@ -7,7 +7,7 @@
 namespace fused_ops {
 namespace {
 
-constexpr int64_t kLineBytes = 128, kTileRows = 256;
+constexpr int64_t kLineBytes = 128, kPackBytes = 16, kTileRows = 256;
 
 // The CPU needs fewer rows for its full speed, and multiplies a float32 copy of them.
 constexpr int64_t kMostCpuBytes = kMostLogitBytes / 4;
@@ -25,7 +25,8 @@ LossPlan plan_loss(const Matrix& x, const Matrix& weight, const Matrix& bias, bo
   const bool is_fused = may_fuse && x.buffer.dtype == DType::kBFloat16 &&
                         classes >= kFewestFusedClasses && suits_tma(x) && suits_tma(weight) &&
                         (!bias || bias.column_stride == 1);
-  const int64_t row_stride = is_cpu ? classes : round_up(classes, kLineBytes / size);
+  const int64_t alignment = is_fused ? kLineBytes : is_cpu || size > 2 ? size : kPackBytes;
+  const int64_t row_stride = round_up(classes, alignment / size);
   const int64_t row_bytes = std::max(row_stride, x.columns) * size;
   int64_t most = (is_cpu ? kMostCpuBytes : kMostLogitBytes) / row_bytes;
   if (is_fused) most = std::min(most, kMostFusedRows);

@@ -20,10 +20,11 @@ struct TileOrder {
 
   uint32_t rows, columns, band_rows, count;  // In tiles.
 
-  TileOrder(Tile tile, int64_t height, int64_t width, int64_t weight_bytes)
+  TileOrder(Tile tile, int64_t height, int64_t width, int64_t weight_bytes,
+            int band_height = kBandHeight)
       : rows(ceil_div(height, tile.rows)),
         columns(ceil_div(width, tile.columns)),
-        band_rows(weight_bytes <= kCachedWeightBytes ? 1 : kBandHeight / tile.rows),
+        band_rows(weight_bytes <= kCachedWeightBytes ? 1 : band_height / tile.rows),
         count(rows * columns) {}
 
   FUSED_OPS_INLINE TileIndex locate(uint32_t tile) const {

@@ -1,7 +1,5 @@
 // linear_cross_entropy, a chunk of rows at a time. Python multiplies each chunk's gradient, since
 // the stable interface has no product that adds 16-bit factors into float32.
-#include <cstdlib>
-
 #include "core/linear_plan.h"
 #include "core/loss_plan.h"
 #include "core/row_plan.h"
@@ -32,10 +30,13 @@ class Head {
     if (classes_ < 1 || classes_ > kWidestRow) {
       checks.fail("weight must have from 1 to ", kWidestRow, " rows, but got ", classes_);
     }
-    const bool is_plain = label_smoothing == 0 && !softcap && !std::getenv("UNFUSED");
+    const bool is_plain = label_smoothing == 0 && !softcap;
     plan_ = plan_loss(matrix_of(x_), matrix_of(weight_), matrix_of(bias_), x.device().is_cpu(),
                       is_plain && hopper_multiprocessors(x.device()) > 0);
-    if (const char* rows = std::getenv("CHUNK")) plan_.rows = std::atoi(rows);
+    if (!plan_.is_fused && plan_.row_stride != classes_) {
+      weight_ = padded(weight_);
+      if (bias_) bias_ = padded(*bias_);
+    }
   }
 
   const Targets& targets() const { return targets_; }
@@ -48,10 +49,10 @@ class Head {
     const ShapeRef strides = x_.view().strides;
     const Tensor x = x_.alias(Shape{count, x_.sizes()[1]}, strides, first * strides[0]);
     // Padded rows stay aligned, whatever the number of classes.
-    const Shape sizes{grad || !plan_.is_fused ? count : 0, classes_}, padded{plan_.row_stride, 1};
+    const Shape sizes{grad || !plan_.is_fused ? count : 0, classes_}, steps{plan_.row_stride, 1};
     Chunk chunk{
         empty_in_arithmetic(x, 2, count),
-        Tensor::empty(Shape{sizes[0], padded[0]}, x.scalar_type(), x.device()).alias(sizes, padded),
+        Tensor::empty(Shape{sizes[0], steps[0]}, x.scalar_type(), x.device()).alias(sizes, steps),
         empty_in_arithmetic(x, grad && plan_.is_fused ? count : 0, 1)};
     RowFactors own = grad ? *grad : RowFactors{};
     own.data += first * own.step * chunk.terms.view().buffer.element_size;
@@ -61,6 +62,15 @@ class Head {
   }
 
  private:
+  // cuBLAS is several times slower at other sizes. No kernel reads the further logits.
+  Tensor padded(const Tensor& parameter) const {
+    Shape sizes(parameter.sizes().begin(), parameter.sizes().end());
+    sizes[0] = plan_.row_stride;
+    Tensor copy = Tensor::empty(sizes, parameter.scalar_type(), parameter.device());
+    copy.alias(parameter.sizes(), copy.view().strides).assign(parameter.detached());
+    return copy;
+  }
+
   void in_epilogue([[maybe_unused]] const Tensor& x, [[maybe_unused]] const Loss& loss,
                    [[maybe_unused]] RowFactors grad, [[maybe_unused]] Chunk& chunk) const {
 #ifdef FUSED_OPS_WITH_CUDA
@@ -75,7 +85,8 @@ class Head {
   // The gradient takes the place of the logits.
   void in_passes(const Tensor& x, const Loss& loss, RowFactors grad, Chunk& chunk) const {
     Tensor& logits = chunk.gradient;
-    aten_linear(x, weight_, bias_, logits);
+    aten_linear(x, weight_, bias_,
+                logits.alias(Shape{x.sizes()[0], plan_.row_stride}, logits.view().strides));
     const Tensor slopes = empty_in_arithmetic(x, grad.data ? x.sizes()[0] : 0, 4);
     char* const slope_data = slopes.view_or_none().buffer.data;
     const Loop rows = numbered_rows(logits, logits.view());

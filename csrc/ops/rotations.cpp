@@ -56,7 +56,7 @@ void run(std::span<Tensor> tensors, const Tensor& cos, const Tensor& sin,
   OptionalTensor copies[2];
   const auto table = [&](const Tensor& given, OptionalTensor& copy) {
     if (given.dtype() == table_dtype) return given.view();
-    return (copy = given.alias(given.sizes(), given.view().strides).to(table_dtype))->view();
+    return (copy = given.detached().to(table_dtype))->view();
   };
   const View cosines = table(cos, copies[0]), sines = table(sin, copies[1]);
 

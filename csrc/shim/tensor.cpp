@@ -188,11 +188,8 @@ void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
   }
   if (result.numel() == 0) return;
   // Unlike a parameter, its alias needs no gradient, which `out` would refuse.
-  const auto detached = [](const Tensor& t) {
-    return t.alias(t.sizes(), t.view().strides).release();
-  };
-  call_with_out("aten::linear", shared(x), stable::from(detached(weight)),
-                stable::from(std::optional(detached(*bias))), shared(result));
+  call_with_out("aten::linear", shared(x), stable::from(weight.detached().release()),
+                stable::from(std::optional(bias->detached().release())), shared(result));
 }
 
 void aten_div(const Tensor& dividend, const Tensor& divisor, const Tensor& result) {

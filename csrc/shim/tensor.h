@@ -72,6 +72,7 @@ class Tensor {
 
   // The same memory, from `offset` elements on. Autograd does not know of the connection.
   Tensor alias(ShapeRef sizes, ShapeRef strides, int64_t offset = 0) const;
+  Tensor detached() const { return alias(sizes(), view_.strides); }
 
   void fill(double value);
   void assign(const Tensor& values);

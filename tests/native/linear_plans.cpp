@@ -1,7 +1,8 @@
-// Checks the linear operators' rule, and the order of tiles.
+// Checks the linear operators' rule, the order of tiles, and the loss's chunks.
 #include <cstring>
 #include <random>
 
+#include "core/loss_plan.h"
 #include "core/tile_order.h"
 #include "expect.h"
 
@@ -109,6 +110,18 @@ void check_every_tile_comes_once(std::mt19937& generator) {
   }
 }
 
+void check_chunks_fit(std::mt19937& generator) {
+  const auto size = [&](int bits) { return 1 + int64_t(generator() % (2 << generator() % bits)); };
+  Matrix x = dense(size(22), 8 * size(10), 2 << generator() % 3), weight = x;
+  weight.rows = size(23);
+  if (x.buffer.element_size == 2) x.buffer.dtype = DType::kBFloat16;
+  const bool is_cpu = generator() % 2;
+  const LossPlan plan = plan_loss(x, weight, {}, is_cpu, /*may_fuse=*/!is_cpu && generator() % 2);
+  const int64_t row_bytes = plan.row_stride * x.buffer.element_size;
+  EXPECT(plan.rows > 0 && plan.rows * row_bytes <= kMostLogitBytes);
+  EXPECT(plan.row_stride >= weight.rows && (!plan.is_fused || row_bytes % 16 == 0));
+}
+
 }  // namespace
 
 int main() {
@@ -118,5 +131,6 @@ int main() {
   check_few_rows();
   std::mt19937 generator;
   for (int i = 0; i < 2000; ++i) check_every_tile_comes_once(generator);
+  for (int i = 0; i < 2000; ++i) check_chunks_fit(generator);
   std::puts("ok");
 }

@@ -221,4 +221,6 @@ def test_graphs(device, patched, original, x):
     for model in (patched, original):
         model[0].a = nn.Sequential(model[0].a, Doubled())
         model[2].act = nn.Tanh()
-    assert_close(run(compiled, x), run(original, x))
+    with CalledOperators() as called:
+        assert_close(run(compiled, x), run(original, x))
+    assert ("act_mul" in called.names) == (device == "cpu")  # A GPU's compiler fuses that itself.

@@ -3,13 +3,15 @@
 import contextlib
 import copy
 import pickle
+import runpy
 import sys
 import types
+import warnings
 
 import pytest
 import torch
 from blocks import operators_in_same_call, run
-from helpers import CalledOperators, assert_same
+from helpers import ROOT, CalledOperators, assert_same
 from torch.testing import assert_close
 
 from fused_ops import patch, unpatch
@@ -308,6 +310,15 @@ def test_arguments_of_transformers_loss(device, keep_logits):
         assert_near(outcome(patched, **arguments), outcome(original, **arguments))
     nothing = outcome(patched, labels=torch.full_like(tokens, -100), num_items_in_batch=5)
     assert not any(each.any() for each in nothing)
+
+
+def test_fine_tuning_example(capsys):
+    pytest.importorskip("accelerate")
+    example = runpy.run_path(str(ROOT / "examples/fine_tune.py"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "fused_ops.patch")
+        assert example["compare"](build(), torch.randint(1, 64, (24, 32)), steps=4)
+    assert "1 patched with linear_cross_entropy" in capsys.readouterr().out
 
 
 def test_other_models_and_the_library_stay_as_they_are():

@@ -6,12 +6,6 @@ namespace hopper {
 // Two consumers, whose tiles are small enough to spread a small problem over the GPU.
 using SmallTiling = Tiling<TilingOptions{
     .consumers = 2, .warpgroups = 1, .row_blocks = 1, .boxes = 2, .cluster = 1}>;
-// Three consumers, so that an epilogue may take twice as long as a tile's multiplies.
-using UsualTiling = Tiling<TilingOptions{
-    .consumers = 3, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
-// One consumer with the widest tile. In long sums, reading less beats hiding the epilogue.
-using DeepTiling = Tiling<TilingOptions{
-    .consumers = 1, .warpgroups = 2, .row_blocks = 1, .boxes = 4, .cluster = 2}>;
 
 template <class Problem, Tile kTile>
 void run_forward(Gpu gpu, const GatedProjection& p) {

@@ -38,6 +38,13 @@ struct Tiling {
   using Accumulators = Array<Array<Fragment, kBoxes>, kRowBlocks>;
 };
 
+// Three consumers, so that an epilogue may take twice as long as a tile's multiplies.
+using UsualTiling = Tiling<TilingOptions{
+    .consumers = 3, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
+// One consumer with the widest tile. In long sums, reading less beats hiding the epilogue.
+using DeepTiling = Tiling<TilingOptions{
+    .consumers = 1, .warpgroups = 2, .row_blocks = 1, .boxes = 4, .cluster = 2}>;
+
 template <class Problem, class Tiling = typename Problem::Tiling>
 constexpr Tile kTileOf{Tiling::kRows * Tiling::kCluster, Problem::kTileWidth, Tiling::kCluster};
 

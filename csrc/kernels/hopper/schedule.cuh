@@ -24,10 +24,12 @@ struct DenseSchedule {
   TileOrder order;
   int steps;
 
-  DenseSchedule(int64_t rows, int64_t width, int64_t depth)
+  DenseSchedule(int64_t rows, int64_t width, int64_t depth,
+                int band_height = TileOrder::kBandHeight)
       : order(kTileOf<Problem>, rows, width,
               /*weight_bytes=*/width * depth * sizeof(typename Problem::T) * Tiling::kBoxes *
-                  kBoxColumns / Problem::kTileWidth),
+                  kBoxColumns / Problem::kTileWidth,
+              band_height),
         steps(ceil_div(depth, kStageDepth)) {}
 
   uint32_t most_tiles() const { return order.count; }

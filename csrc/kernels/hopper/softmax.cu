@@ -1,20 +1,16 @@
 // The loss of a linear layer, with no pass over its logits. docs/losses.md has the method.
-#include <cstdlib>
-
 #include "kernels/common/row.cuh"
 #include "kernels/hopper/numerators.cuh"
 
 namespace fused_ops {
 namespace hopper {
 
-constexpr int kRowWarps = 4, kPackWidth = 8;
+constexpr int kRowWarps = 4, kThreads = kRowWarps * kWarpSize, kPackWidth = 8;
 using Packed = cuda::Pack<BFloat16, kPackWidth>;
 
 __device__ __forceinline__ float to_bfloat16(float value) {
   return cuda::unpack_half<BFloat16>(cuda::pack_halves<BFloat16>(value, 0), 0);
 }
-
-__device__ __forceinline__ int own_row() { return blockIdx.x * kRowWarps + warp(); }
 
 // Brings all of a row's tiles to one shift.
 __device__ __forceinline__ void shift_row(BFloat16* row, const TileSum* sums, float shift,
@@ -52,27 +48,31 @@ struct Finish {
 };
 
 // A warp adds up a row's tiles, and gives its loss, its scale, and its target's numerator.
-__global__ __launch_bounds__(kRowWarps* kWarpSize) void finish_kernel(const Finish f) {
-  const int row = own_row();
+__global__ __launch_bounds__(kThreads) void finish_kernel(const Finish f) {
+  const int row = blockIdx.x * kRowWarps + warp();
   cuda::await_earlier_kernels();
   if (row >= f.in.rows) return;
   const TileSum* sums = f.in.of(row);
-  math::Summary<float> summary{math::kLowestPeak<float>};
-  const auto merge = [](math::Summary<float> a, const math::Summary<float>& b) {
-    const float shift = fmaxf(a[0], b[0]);
-    const float others =
-        a[1] * math::exp2_nonpositive(a[0] - shift) + b[1] * math::exp2_nonpositive(b[0] - shift);
-    return math::Summary<float>{shift, others, a[2] + b[2]};
+  enum { kShift, kOthers, kShiftedTiles };
+  using Sum = Array<float, 3>;
+  const auto merge = [](const Sum& a, const Sum& b) {
+    const float shift = fmaxf(a[kShift], b[kShift]);
+    return Sum{shift,
+               a[kOthers] * math::exp2_nonpositive(a[kShift] - shift) +
+                   b[kOthers] * math::exp2_nonpositive(b[kShift] - shift),
+               a[kShiftedTiles] + b[kShiftedTiles]};
   };
+  Sum sum{math::kLowestPeak<float>};
 #pragma unroll 8
   for (int tile = lane(); tile < f.in.tiles; tile += kWarpSize) {
-    summary = merge(summary, {sums[tile].shift, sums[tile].others, fabsf(sums[tile].shift)});
+    const TileSum own = sums[tile];
+    sum = merge(sum, {own.shift, own.others, float(own.shift != 0)});
   }
-  summary = cuda::combine_lanes(summary, 1, kWarpSize, merge);
-  const float shift = summary[0], others = summary[1];
+  sum = cuda::combine_lanes(sum, 1, kWarpSize, merge);
+  const float shift = sum[kShift], others = sum[kOthers];
 
   BFloat16* const numerators = f.numerators + row * f.row_stride;
-  if (f.numerators && summary[2] != 0) {
+  if (f.numerators && sum[kShiftedTiles] > 0) {
     shift_row(numerators, sums, shift, f.in.classes, f.tile_width);
     __syncwarp();
   }
@@ -112,21 +112,28 @@ struct Restore {
 };
 
 // The first row with a target adds the terms of all that have it, in order. That needs no atomics.
-__global__ __launch_bounds__(kRowWarps* kWarpSize) void restore_kernel(const Restore r) {
-  const int own = own_row(), feature = (blockIdx.y * kWarpSize + lane()) * kPackWidth;
+__global__ __launch_bounds__(kThreads) void restore_kernel(const Restore r) {
+  const int own = blockIdx.x, feature = (blockIdx.y * blockDim.x + threadIdx.x) * kPackWidth;
   const bool has_features = feature < r.features;
   cuda::await_earlier_kernels();
-  if (own >= r.rows) return;
   const int64_t target = r.targets[own];
   if (target < 0 || target >= r.classes) return;
 
+  bool has_earlier = false, has_later = false;
+#pragma unroll 8
+  for (int row = threadIdx.x; row < r.rows; row += blockDim.x) {
+    const bool matches = r.targets[row] == target;
+    has_earlier |= matches && row < own, has_later |= matches && row > own;
+  }
+  if (__syncthreads_or(has_earlier)) return;
+  const int end = __syncthreads_or(has_later) ? r.rows : own + 1;
+
   Array<float, kPackWidth> lost{};
   FUSED_OPS_NO_UNROLL
-  for (int first = 0; first < r.rows; first += kWarpSize) {
-    const bool matches = first + lane() < r.rows && r.targets[first + lane()] == target;
+  for (int first = own; first < end; first += kWarpSize) {
+    const bool matches = first + lane() < end && r.targets[first + lane()] == target;
     for (uint32_t rest = __ballot_sync(~0u, matches); rest; rest &= rest - 1) {
       const int row = first + __ffs(rest) - 1;
-      if (row < own) return;
       if (!has_features) continue;
       const float numerator =
           cuda::load_pack<1>(r.numerators + row * r.numerator_stride + target).get(0);
@@ -144,6 +151,9 @@ __global__ __launch_bounds__(kRowWarps* kWarpSize) void restore_kernel(const Res
   cuda::store_pack<kPackWidth>(total, [&](int i) { return before.get(i) + lost[i]; });
 }
 
+// The weights are far larger than the cache. So reading them less pays sooner than in a projection.
+constexpr int64_t kUsualTileDepth = 1536, kTallBandDepth = 4096;
+
 template <class Tiling>
 void run_softmax(Gpu gpu, const FusedSoftmax& s, const Loss& loss) {
   using Problem = Numerators<Tiling>;
@@ -157,30 +167,19 @@ void run_softmax(Gpu gpu, const FusedSoftmax& s, const Loss& loss) {
                      rows,
                      classes,
                      tiles};
-  DenseSchedule<Problem> schedule(rows, classes, s.x.columns);
-  if (const char* band = std::getenv("BAND")) schedule.order.band_rows = std::atoi(band);
-  run_gemm(gpu, Problem::of(s, out), schedule);
+  const int band = TileOrder::kBandHeight * (s.x.columns <= kTallBandDepth ? 2 : 1);
+  run_gemm(gpu, Problem::of(s, out), DenseSchedule<Problem>(rows, classes, s.x.columns, band));
   const Finish finish{out,    Problem::kTileWidth,           loss.over<float>(classes), s.terms,
                       s.grad, s.numerators.data<BFloat16>(), s.numerators.row_stride,   s.scales};
-  cuda::launch(gpu, finish_kernel, {uint32_t(ceil_div(rows, kRowWarps)), kRowWarps * kWarpSize},
-               finish);
+  cuda::launch(gpu, finish_kernel, {uint32_t(ceil_div(rows, kRowWarps)), kThreads}, finish);
 }
-
-using PingPongTiling = Tiling<TilingOptions{
-    .consumers = 2, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
-using ThreeTiling = Tiling<TilingOptions{
-    .consumers = 3, .warpgroups = 1, .row_blocks = 2, .boxes = 2, .cluster = 2}>;
-using WideTiling = Tiling<TilingOptions{
-    .consumers = 1, .warpgroups = 2, .row_blocks = 1, .boxes = 4, .cluster = 2}>;
 
 }  // namespace hopper
 
 void fused_softmax(Gpu gpu, const FusedSoftmax& softmax, const Loss& loss) {
   using namespace hopper;
-  const char* tiling = std::getenv("TILING");
-  if (tiling && *tiling == '3') return run_softmax<ThreeTiling>(gpu, softmax, loss);
-  if (tiling && *tiling == 'w') return run_softmax<WideTiling>(gpu, softmax, loss);
-  run_softmax<PingPongTiling>(gpu, softmax, loss);
+  const bool is_deep = softmax.x.columns > kUsualTileDepth;
+  (is_deep ? run_softmax<DeepTiling> : run_softmax<UsualTiling>)(gpu, softmax, loss);
 }
 
 void restore_target_terms(Gpu gpu, const Matrix& total, const Matrix& numerators, const Matrix& x,
@@ -196,8 +195,8 @@ void restore_target_terms(Gpu gpu, const Matrix& total, const Matrix& numerators
                         int(x.rows),
                         int(total.rows),
                         int(x.columns)};
-  const dim3 blocks(ceil_div(x.rows, kRowWarps), ceil_div(x.columns, kWarpSize * kPackWidth));
-  cuda::launch(gpu, restore_kernel, {blocks, kRowWarps * kWarpSize}, restore);
+  const dim3 blocks(x.rows, ceil_div(x.columns, kThreads * kPackWidth));
+  cuda::launch(gpu, restore_kernel, {blocks, kThreads}, restore);
 }
 
 }  // namespace fused_ops

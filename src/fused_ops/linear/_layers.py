@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import nn, strided
+from torch import Tensor, nn, strided
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from fused_ops._runtime.overrides import stock
@@ -16,6 +16,11 @@ from fused_ops._runtime.torch_private import (
 
 _FORWARD, _FUNCTION = stock(nn.Linear.forward), stock(F.linear)
 _MEMBERS = vars(nn.Linear)
+
+
+def is_for_inductor(tensor: Tensor) -> bool:
+    """Whether torch.compile will write GPU kernels for what is done to it."""
+    return is_dynamo_compiling() and not is_exporting() and tensor.is_cuda
 
 
 def plain_parameters(*layers: Any) -> list[Any]:
@@ -43,7 +48,7 @@ def plain_parameters(*layers: Any) -> list[Any]:
         ):
             return []
         found += [weight, bias]
-    if is_dynamo_compiling() and not is_exporting() and found[0].is_cuda:
+    if is_for_inductor(found[0]):
         # Inductor pads sizes that cuBLAS is slow at, but only in products that it can see.
         return found if all(size % 8 == 0 for w in found[::2] for size in w.shape) else []
     return found

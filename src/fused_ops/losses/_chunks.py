@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -47,6 +48,9 @@ class Totals:
         self._dtype = x.dtype if as_they_are else widened(x.dtype)
         self._options: dict[str, Any] = {"out_dtype": torch.float32} if as_they_are else {}
         self._x, self._weight = x, weight.to(self._dtype) if needs[0] else weight
+        # cuBLAS is several times slower unless sizes are multiples of 8, so the rest goes apart.
+        ends = 0, len(weight) - len(weight) % (8 if as_they_are else 1), len(weight)
+        self._parts = [slice(*pair) for pair in pairwise(ends) if pair[0] < pair[1]]
 
     def add(self, first: int, grad: Tensor, scaled: tuple[Tensor, Tensor] | None = None) -> None:
         """`grad` is that of the logits from row `first` on. The chunks must come in order.
@@ -56,7 +60,8 @@ class Totals:
         rows, grad = slice(first, first + len(grad)), grad.to(self._dtype)
         of_x, of_weight, of_bias = self.tensors
         if of_x.numel():
-            torch.mm(grad, self._weight, out=of_x[rows], **self._options)
+            for classes in self._parts:
+                self._multiply(of_x[rows], grad[:, classes], self._weight[classes], classes.start)
             if scaled:
                 of_x[rows].mul_(scaled[0])
         if of_weight.numel():
@@ -73,12 +78,16 @@ class Totals:
         scaled: tuple[Tensor, Tensor] | None,
     ) -> None:
         right = kernels.scale_rows(x, scaled[0][:, 0], None) if scaled else x
-        if first == 0:
-            torch.mm(grad.T, right, out=total, **self._options)
-        else:
-            torch.addmm(total, grad.T, right, out=total, **self._options)
+        for classes in self._parts:
+            self._multiply(total[classes], grad[:, classes].T, right, first)
         if scaled:
             kernels.restore_target_terms(total, grad, scaled[0], x, scaled[1])
+
+    def _multiply(self, total: Tensor, left: Tensor, right: Tensor, terms_so_far: int) -> None:
+        if terms_so_far == 0:
+            torch.mm(left, right, out=total, **self._options)
+        else:
+            torch.addmm(total, left, right, out=total, **self._options)
 
 
 def gradients(totals: Sequence[Tensor], factor: Tensor, x: Tensor) -> dict[str, Tensor]:

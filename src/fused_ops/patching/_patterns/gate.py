@@ -19,7 +19,7 @@ from fused_ops._dispatch.formulas import ACTIVATIONS, gated_product, halves
 from fused_ops._dispatch.registration import quick_overload
 from fused_ops._runtime.overrides import stock
 from fused_ops._runtime.torch_private import is_any_autocast_enabled
-from fused_ops.linear._layers import plain_parameters
+from fused_ops.linear._layers import is_for_inductor, plain_parameters
 from fused_ops.patching._patterns.pattern import Findings, Pattern
 from fused_ops.patching._tracing.formula import PROBE_ERRORS, saved_tensors
 from fused_ops.patching._tracing.guards import has_order, is_floating, is_unchanged, snapshot
@@ -411,7 +411,8 @@ def _passes_through(module: Any, training: bool = False) -> bool:
 
 
 def _can_gate(gate: Any, value: Any) -> bool:
-    if not is_floating(gate) or not is_floating(value):
+    """Inductor fuses a gate alone with its neighbours, such as an adapter's sum."""
+    if not is_floating(gate) or not is_floating(value) or is_for_inductor(gate):
         return False
     if gate.dtype != value.dtype or gate.device != value.device or gate.shape != value.shape:
         return False
@@ -427,7 +428,11 @@ def _are_halves(size: int, halves: tuple[Any, ...]) -> bool:
 
 
 def _can_halve(packed: Any, dim: int, sizes: tuple[Any, ...]) -> bool:
-    if not is_floating(packed) or not -packed.dim() <= dim < packed.dim():
+    if (
+        not is_floating(packed)
+        or is_for_inductor(packed)
+        or not -packed.dim() <= dim < packed.dim()
+    ):
         return False
     return _are_halves(packed.shape[dim], sizes) and has_order(packed)
 

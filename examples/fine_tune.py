@@ -1,0 +1,110 @@
+"""Fine-tune SmolLM2 with transformers' Trainer, unpatched and without logits, and compare.
+
+pip install transformers accelerate
+python examples/fine_tune.py [--steps 20] [--text FILE]
+"""
+
+import argparse
+import copy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import fused_ops
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LENGTH, HELD_OUT = 64, 8
+# Prints the loss on the held-out passages.
+WITHOUT_FUSED_OPS = """
+import sys
+sys.modules["fused_ops"] = None
+import torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+print(model(**torch.load(sys.argv[2])).loss.item())
+"""
+
+
+def examples(passages: Tensor) -> list[dict[str, Tensor]]:
+    """Prompts of several lengths are left out of the loss, so micro-batches differ in weight."""
+    counted = torch.arange(passages.shape[1]) >= torch.arange(len(passages))[:, None] % 7 * 4
+    labels = passages.where(counted, -100)
+    return [{"input_ids": x, "labels": y} for x, y in zip(passages, labels, strict=True)]
+
+
+def fine_tune(model: Any, passages: Tensor, steps: int, folder: Path) -> tuple[Tensor, Tensor]:
+    """Saves the model, and gives the curves of the training loss and the held-out loss."""
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        learning_rate=5e-5,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        bf16=True,
+        use_cpu=not torch.cuda.is_available(),
+        eval_strategy="steps",
+        eval_steps=max(steps // 4, 1),
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    data = examples(passages)
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=data[HELD_OUT:], eval_dataset=data[:HELD_OUT]
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.train()
+    trainer.save_model()
+    history = trainer.state.log_history
+    training, held_out = ([e[key] for e in history if key in e] for key in ("loss", "eval_loss"))
+    return torch.tensor(training), torch.tensor(held_out)
+
+
+def saved_models_loss(passages: Tensor, folder: Path) -> float:
+    torch.save(transformers.default_data_collator(examples(passages)[:HELD_OUT]), folder / "batch")
+    command = [sys.executable, "-c", WITHOUT_FUSED_OPS, folder, folder / "batch"]
+    return float(subprocess.check_output(command, text=True))
+
+
+def compare(original: Any, passages: Tensor, steps: int) -> bool:
+    patched = copy.deepcopy(original)
+    print(fused_ops.patch(patched, keep_logits=False))  # The one line.
+    with tempfile.TemporaryDirectory() as folder:
+        expected = fine_tune(original, passages, steps, Path(folder, "unpatched"))
+        actual = fine_tune(patched, passages, steps, Path(folder, "patched"))
+        reloaded = saved_models_loss(passages, Path(folder, "patched"))
+
+    gaps = [((got - want) / want).abs().max() for got, want in zip(actual, expected, strict=True)]
+    for name, curve, gap in zip(("Training", "Held-out"), actual, gaps, strict=True):
+        print(f"{name} loss: {curve[0]:.3f} to {curve[-1]:.3f}, within {gap:.2%} of unpatched")
+    print(f"Loaded without fused_ops, in float32, the held-out loss is {reloaded:.3f}")
+    return bool(max(*gaps, abs(reloaded / actual[1][-1] - 1)) < 0.01)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=20)
+    licence = Path(__file__).parents[1] / "LICENSE"
+    parser.add_argument("--text", type=Path, default=licence, help="to learn from")
+    arguments = parser.parse_args()
+    if arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    if not arguments.text.is_file():
+        parser.error(f"{arguments.text} is no file")
+
+    text = " ".join(arguments.text.read_text().split())
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(MODEL)(text).input_ids)
+    if len(tokens) < LENGTH * (HELD_OUT + 4):
+        parser.error(f"--text needs {LENGTH * (HELD_OUT + 4)} tokens, but has {len(tokens)}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    return 0 if compare(model, tokens.unfold(0, LENGTH, LENGTH), arguments.steps) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
