@@ -66,25 +66,29 @@ def fine_tune(model: Any, passages: Tensor, steps: int, folder: Path) -> tuple[T
     return torch.tensor(training), torch.tensor(held_out)
 
 
-def saved_models_loss(passages: Tensor, folder: Path) -> float:
+def saved_models_loss(passages: Tensor, folder: Path) -> Tensor:
     torch.save(transformers.default_data_collator(examples(passages)[:HELD_OUT]), folder / "batch")
     command = [sys.executable, "-c", WITHOUT_FUSED_OPS, folder, folder / "batch"]
-    return float(subprocess.check_output(command, text=True))
+    return torch.tensor([float(subprocess.check_output(command, text=True))])
 
 
 def compare(original: Any, passages: Tensor, steps: int) -> bool:
     patched = copy.deepcopy(original)
     print(fused_ops.patch(patched, keep_logits=False))  # The one line.
-    with tempfile.TemporaryDirectory() as folder:
-        expected = fine_tune(original, passages, steps, Path(folder, "unpatched"))
-        actual = fine_tune(patched, passages, steps, Path(folder, "patched"))
-        reloaded = saved_models_loss(passages, Path(folder, "patched"))
+    outcomes = []
+    for model in (patched, original):
+        with tempfile.TemporaryDirectory() as folder:
+            curves = fine_tune(model, passages, steps, Path(folder))
+            outcomes.append([*curves, saved_models_loss(passages, Path(folder))])
 
-    gaps = [((got - want) / want).abs().max() for got, want in zip(actual, expected, strict=True)]
-    for name, curve, gap in zip(("Training", "Held-out"), actual, gaps, strict=True):
-        print(f"{name} loss: {curve[0]:.3f} to {curve[-1]:.3f}, within {gap:.2%} of unpatched")
-    print(f"Loaded without fused_ops, in float32, the held-out loss is {reloaded:.3f}")
-    return bool(max(*gaps, abs(reloaded / actual[1][-1] - 1)) < 0.01)
+    agrees = True
+    names = "Training loss", "Held-out loss", "The same when loaded without fused_ops, in float32"
+    for name, got, want in zip(names, *outcomes, strict=True):
+        gap = (got / want - 1).abs().max().item()
+        shown = " to ".join(dict.fromkeys(f"{loss:.3f}" for loss in got[[0, -1]]))
+        print(f"{name}: {shown}, within {gap:.2%} of unpatched")
+        agrees &= gap < 0.01
+    return agrees
 
 
 def main() -> int:

@@ -99,6 +99,7 @@ LOSSES = {
     "module": lambda z, t: nn.CrossEntropyLoss(ignore_index=3)(z.view(-1, CLASSES), t.flatten()),
     "shifted": lambda z, t: flat_loss(z.float()[:, :-1], t[:, 1:], reduction="sum") / 7,
     "last rows": lambda z, t: flat_loss(z[..., -1, :], t[:, -1], label_smoothing=0.2),
+    "one example": lambda z, t: flat_loss(z[0, ...], t[0]) + flat_loss(z[1, :, :10], t[1]),
     "each row": lambda z, t: flat_loss(z[1:], t[1:], reduction="none"),
     "twice": lambda z, t: flat_loss(z, t) + flat_loss(z / 2, t.flip(0)),
 }
@@ -190,6 +191,33 @@ def test_stored_logits_keep_their_values():
     assert_same(model.last.detach(), expected)
 
 
+def test_caller_may_write_to_the_logits_before_the_backward():
+    def gradient(model):
+        outputs = model(*[torch.arange(6).view(2, 3)] * 2)
+        outputs["logits"].zero_()
+        return torch.autograd.grad(outputs["loss"], model.head.weight)
+
+    expected = gradient(model := Model())
+    patch(model)
+    assert_close(gradient(model), expected)
+
+
+@pytest.mark.parametrize("widens", [False, True])
+def test_gradient_passes_through_the_returned_logits(widens):
+    class Returning(Model):
+        def forward(self, tokens, labels):
+            logits = self.head(self.embedding(tokens))[:, 1:]
+            logits = logits.float() if widens else logits
+            return self.loss_function(logits.float(), labels[:, 1:]), logits
+
+    tokens, model = torch.arange(6).view(2, 3), Returning().bfloat16()
+    expected = torch.autograd.grad(*model(tokens, tokens))
+    patch(model)
+    with CalledOperators() as called:
+        assert_close(torch.autograd.grad(*model(tokens, tokens)), expected)
+    assert called.names == ALONE
+
+
 def test_head_inside_a_checkpoint():
     class Checkpointed(Model):
         def forward(self, tokens, labels):
@@ -276,6 +304,7 @@ def test_copies_options_and_unpatch():
     assert compare(model, *[torch.ones(2, 3, dtype=torch.int64)] * 2).operators == {
         "cross_entropy": 1
     }
+    assert "without labels" in compare(model, torch.ones(2, 3, dtype=torch.int64)).reasons[""]
     patch(model)
     assert step(model)[1] == ALONE
     unpatch(model)

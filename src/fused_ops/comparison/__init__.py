@@ -155,6 +155,8 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
             return "not called"
         if is_overridden():
             return "ran their own code, since a global hook or a mode is active"
+        if fusion.kind == "loss":
+            return "computed no cross-entropy of their head's logits, as without labels"
         if fusion.operator is None:
             return "ran their own code, since a hook or an adapter is attached"
         return "ran their own code, since no operator takes their tensors as they are"

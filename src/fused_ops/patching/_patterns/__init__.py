@@ -1,4 +1,4 @@
-"""One file for each kind of code that `patch` fuses."""
+"""One module for each kind of code that `patch` fuses."""
 
 from fused_ops.patching._patterns import gate, loss, norm, rotary
 from fused_ops.patching._patterns.pattern import Pattern, Wrapper

@@ -19,7 +19,8 @@ from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.decisions import decider
 from fused_ops._runtime.overrides import is_overridden
 from fused_ops.linear._layers import plain_parameters
-from fused_ops.patching._patterns.logits import Watch, computed, replaced
+from fused_ops.patching._patterns.loss.logits import Watch, computed, replaced
+from fused_ops.patching._patterns.loss.rules import RULES
 from fused_ops.patching._patterns.pattern import Findings, Wrapper
 from fused_ops.patching._tracing.bytecode import own_attributes
 from fused_ops.patching._tracing.guards import is_floating, makes_no_graph
@@ -96,7 +97,7 @@ def _call(
         return forward(model, *args, **kwargs)
 
     assert head is not None
-    watch = Watch()
+    watch = Watch(RULES, code_of(forward))
     with private.around_call(head, partial(_call_head, head, watch, defers, threading.get_ident())):
         outputs = watched(model, *args, **kwargs)
     reason: str | None
