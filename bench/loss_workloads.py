@@ -45,5 +45,5 @@ def linear_cross_entropy(rows: int, features: int, classes: int) -> Workload:
         rivals=_liger_loss(),
         weights=[(classes, features)],
         has_ceiling=False,
-        is_long=True,
+        uncapturable=("liger",),
     )

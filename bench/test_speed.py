@@ -164,13 +164,13 @@ def on_gpu(
     contenders = workload.contenders("cuda", compiled=not only)
     contenders = {name: contenders[name] for name in only or contenders}
 
-    def timer(function: Function) -> Timer:
-        if workload.is_long:
+    def timer(name: str, function: Function) -> Timer:
+        if name in workload.uncapturable:
             return wall_timer(function, first, calls=4, to_the_end=True)
         return graph_timer(function, input_sets)
 
     compare(
-        {name: timer(function) for name, function in contenders.items()},
+        {name: timer(name, function) for name, function in contenders.items()},
         {"compile": TIE, "liger": TIE, "unfused": TIE} | targets,
         ceiling=moved / bandwidth("cuda") if workload.has_ceiling else None,
         peaks={name: peak_bytes(function, first) for name, function in contenders.items()},

@@ -30,7 +30,7 @@ class Workload:
     passes_over_inputs: float = 3  # In training: read, read again, and their gradients written.
     results: int = 1
     has_ceiling: bool = True  # Whether memory bounds it, and not matrix products.
-    is_long: bool = False  # Enough for the wall clock. No graph could capture Liger's losses.
+    uncapturable: tuple[str, ...] = ()  # Rivals that wait for the GPU. They get the wall clock.
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")

@@ -10,7 +10,8 @@ import oracle
 import pytest
 import torch
 from cases import IN_PLACE_CASES, over_cases
-from helpers import assert_same, result_and_grads
+from helpers import HALVES, assert_same, result_and_grads
+from loss_helpers import eager, head, outcome, targets
 
 from fused_ops import (
     act_mul,
@@ -118,6 +119,18 @@ def test_losses_over_2_31_logits(gpu):
         oracle.assert_within_bound(grad[rows], exact[1])
         for got, want in [(fused, exact[0].value), (x_grad, exact[1].value @ weight.double())]:
             assert (got[rows] - want).norm() < 2**-7 * want.norm()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_loss_in_several_chunks(gpu, reduction):
+    for dtype in HALVES:
+        tensors = head(gpu, dtype, 9001, 64, 2**17 + 3, spread=3.0, bias=True)
+        scale = None if reduction == "none" else torch.tensor(1024.0, device=gpu)
+        target = targets(gpu, 9001, 2**17 + 3)
+        ours = outcome(linear_cross_entropy, tensors, target, scale, reduction=reduction)
+        expected = outcome(eager, [t.float() for t in tensors], target, scale, reduction=reduction)
+        for got, want in zip(ours, expected, strict=True):
+            assert (got - want).norm() <= 2 * torch.finfo(dtype).eps * want.norm()
 
 
 def test_welsch_over_2_31_elements(gpu):

@@ -203,19 +203,6 @@ def test_chunks_are_summed_in_float32(device, reduction):
         assert_close(got.double(), rows * want, rtol=0.05, atol=0)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_chunks_keep_their_own_rows(gpu, reduction):
-    for dtype in HALVES:
-        tensors = head(gpu, dtype, 9001, 64, 2**17 + 3, spread=3.0, bias=True)
-        scale = None if reduction == "none" else torch.tensor(1024.0, device=gpu)
-        target = targets(gpu, 9001, 2**17 + 3)
-        ours = outcome(linear_cross_entropy, tensors, target, scale, reduction=reduction)
-        expected = outcome(eager, [t.float() for t in tensors], target, scale, reduction=reduction)
-        for got, want in zip(ours, expected, strict=True):
-            assert (got - want).norm() <= 2 * torch.finfo(dtype).eps * want.norm()
-    torch.cuda.empty_cache()
-
-
 @pytest.mark.parametrize(
     ("trained", "reduction", "products"),
     [

@@ -171,6 +171,11 @@ def is_recomputation_selective() -> bool:
     return bool(budget < 1)
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 

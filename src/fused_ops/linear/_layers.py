@@ -4,12 +4,13 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn, strided
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from fused_ops._runtime.overrides import stock
 from fused_ops._runtime.torch_private import (
     PARAMETERS,
     PLAIN_TENSORS,
+    is_exporting,
     runs_only_forward,
     tracing_state,
 )
