@@ -1,4 +1,4 @@
-"""The strides of results, for fake tensors. The rule is that of csrc/core/loop.h."""
+"""Shapes, and the strides of results for fake tensors, by the rule of csrc/core/loop.h."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +18,10 @@ def holds(condition: bool | torch.SymBool) -> bool:
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(holds(m == n) for m, n in zip(a, b, strict=True))
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
 
 
 def _is_smaller(a: int, b: int) -> bool:

@@ -6,16 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fused_ops._dispatch.layout import as_rows
 from fused_ops._dispatch.operator import Named
 from fused_ops._dispatch.registration import register_private
 
 # The elements of a weight's gradient from which its product alone has a tile for every
 # multiprocessor. Below that, one product for two gradients is worth copying them apart.
 _FILLS_THE_GPU = 2**22
-
-
-def as_rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
 
 
 def like_rows_of(grad: Tensor, rows: Tensor) -> Tensor:

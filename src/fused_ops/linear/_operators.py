@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops._dispatch.formulas import ACTIVATIONS, GATE_PARTS, gated_product, halves
-from fused_ops._dispatch.layout import holds
+from fused_ops._dispatch.layout import as_rows, holds
 from fused_ops._dispatch.operator import Gradients, Named, Operator, differentiate
 from fused_ops._dispatch.registration import register_private
 from fused_ops._dispatch.sharding import Labels, Rule
 from fused_ops.gated import act_mul, glu
 from fused_ops.linear._backward import (
-    as_rows,
     gate_gradients,
     like_rows_of,
     product_flops,

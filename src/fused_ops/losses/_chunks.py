@@ -1,6 +1,5 @@
 """The gradients of `linear_cross_entropy`, added up over chunks of rows in at least float32."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.checks import widened
+from fused_ops._dispatch.layout import as_rows
 from fused_ops._dispatch.registration import register_private
 from fused_ops._runtime.library import LIBRARY
 from fused_ops.losses import _kernels as kernels
@@ -16,10 +16,6 @@ from fused_ops.losses._formulas import Options
 
 # The bias is a weight whose inputs are ones. So many make an aligned row.
 _BIAS_INPUTS = 8
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _multiplies_into_float32(x: Tensor) -> bool:

@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops._dispatch.checks import widened
+from fused_ops._dispatch.layout import as_rows
 from fused_ops._dispatch.operator import Named, differentiate
 from fused_ops._dispatch.sharding import Labels, Rule
 from fused_ops._runtime.library import has_kernels
 from fused_ops.losses import _formulas as formulas
 from fused_ops.losses import _kernels as kernels
-from fused_ops.losses._chunks import Totals, as_rows, gradients
+from fused_ops.losses._chunks import Totals, gradients
 from fused_ops.losses._formulas import Options, Summary
 
 CLASSES = "classes"
