@@ -23,10 +23,10 @@ MODELS = {
     "stable_diffusion": "Stable Diffusion UNet",
 }
 STEPS = {"lora": "LoRA", "checkpointing": "checkpointed", "autocast": "mixed precision"}
-# The saved steps that ran with every kind of fusion. The others had gates alone.
-FULLY_PATCHED = {
-    *("llama-prefill", "llama-decoding", "qwen3-prefill", "qwen3-decoding"),
-    *("flan_t5-inference", "flan_t5-training"),
+# The saved steps that ran without the other kinds of fusion.
+GATES_ALONE = {
+    *("llama-checkpointing", "llama-autocast", "moe-prefill", "moe-decoding", "moe-training"),
+    *("stable_diffusion-inference", "stable_diffusion-training"),
 }
 _ROW_WORDS = ("norm", "rotary", "cross_entropy")
 CONTENDERS = {
@@ -41,7 +41,7 @@ CONTENDERS = {
 def model_rows(saved: Results) -> dict[str, Case]:
     """By title."""
     return {
-        f"{title}, {STEPS.get(step, step)}{'' if key in FULLY_PATCHED else ' †'}": case
+        f"{title}, {STEPS.get(step, step)}{' †' if key in GATES_ALONE else ''}": case
         for model, title in MODELS.items()
         for key, case in saved.group("model").items()
         if (step := key.removeprefix(f"{model}-")) != key
