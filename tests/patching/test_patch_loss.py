@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CalledOperators, assert_same
+from helpers import CalledOperators, assert_same, needs_torchscript
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -257,6 +257,23 @@ def test_hook_on_the_head(patch_first):
     assert operators == ALONE
     assert_close(actual, step(original)[0])
     assert [type(each) for each in seen] == [torch.Tensor] * 2
+
+
+@needs_torchscript
+def test_scripted_head():
+    model = Model()
+    model.head = torch.jit.script(model.head)
+    assert operators_in(model, False, "is no plain nn.Linear") == ALONE
+
+
+def test_forward_that_is_no_method_is_left_alone():
+    class Static(Model):
+        @staticmethod
+        def forward(logits, labels):
+            return F.cross_entropy(logits, labels)
+
+    assert not patch(model := Static()).fusions
+    assert type(model) is Static
 
 
 def test_logits_stay_in_evaluation_and_without_labels():

@@ -53,7 +53,7 @@ class LossPattern(Wrapper):
         return source, Findings(["linear_cross_entropy"], ["cross_entropy"], caveat=caveat)
 
     def resembles(self, module: nn.Module) -> bool:
-        forward = type(module).forward
+        forward = inspect.getattr_static(type(module), "forward")
         return (
             hasattr(type(module), "get_output_embeddings")
             and inspect.isfunction(forward)
