@@ -297,6 +297,17 @@ def test_scripted_activation_is_skipped():
     assert list(patch(module).skipped) == [""]
 
 
+@needs_torchscript
+def test_scripted_child_might_change_state():
+    def forward(s, x):
+        gate = s.a(x)
+        return (F.silu(gate) if s.uses_silu else F.gelu(gate)) * s.b(x)
+
+    module = block(forward)
+    module.a, module.uses_silu = torch.jit.script(module.a), True
+    assert patch(module).skipped == {"": "it reads `uses_silu` after a call that might change it"}
+
+
 def test_both_modes_and_both_sides_of_a_branch():
     def forward(s, x):
         product = s.act(s.a(x)) * s.b(x) if x.sum() > 0 else s.a(x) * F.gelu(s.b(x))

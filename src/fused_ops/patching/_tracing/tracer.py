@@ -272,8 +272,10 @@ class Tracer:
             takes_callback = step.lookups() and not step.only_looks
             return step not in self._properties and not takes_callback
         child, cls = step.target.on_entry, type(step.child)
-        if is_from_torch(cls) and is_from_torch(cls.forward) and not list(step.child.children()):
-            self._guard(self.writer.call(is_unchanged, child, cls, cls.forward))
+        forward = inspect.getattr_static(cls, "forward")  # No function in a scripted module.
+        is_built_in = is_from_torch(cls) and inspect.isfunction(forward) and is_from_torch(forward)
+        if is_built_in and not list(step.child.children()):
+            self._guard(self.writer.call(is_unchanged, child, cls, forward))
         elif inner := self.trace_child(child, step):
             self._guards |= dict.fromkeys(inner.guards)
         else:
