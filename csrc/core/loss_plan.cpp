@@ -15,8 +15,6 @@ constexpr int64_t kMostCpuBytes = kMostLogitBytes / 4;
 // restore_target_terms compares all pairs of a chunk's targets, which many classes outweigh.
 constexpr int64_t kMostFusedRows = 8192, kFewestFusedClasses = 8192;
 
-int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
-
 }  // namespace
 
 LossPlan plan_loss(const Matrix& x, const Matrix& weight, const Matrix& bias, bool is_cpu,

@@ -71,7 +71,7 @@ Segments::Segments(const Loop& loop, int width, int count) : axes(loop.axes) {
   }
   int64_t length = ceil_div(packs(longest), count);
   // Starting on a round number keeps a warp's accesses aligned, where that adds little overlap.
-  if (count > 1 && length >= 100 * kWarpSize) length = ceil_div(length, kWarpSize) * kWarpSize;
+  if (count > 1 && length >= 100 * kWarpSize) length = round_up(length, kWarpSize);
   cut_ = axes[longest];
   length_ = axes[longest].size = length * (longest == 0 ? width : 1);
 }

@@ -104,7 +104,7 @@ SumGrid plan_sum(const SumShape& shape, int multiprocessors) {
   const int64_t splits = std::max({int64_t{2}, filling, short_blocks, ceil_div(steps, longest)});
   grid.steps_per_split = grid.lanes * ceil_div(steps, splits);
   grid.splits = ceil_div(shape.steps, grid.steps_per_split);
-  grid.splits = grid.layers() * ceil_div(grid.splits, grid.layers());
+  grid.splits = round_up(grid.splits, grid.layers());
   return grid;
 }
 

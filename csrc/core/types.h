@@ -140,5 +140,6 @@ void visit_float_and_wider(DType main, DType other, Visitor&& visit) {
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
 }  // namespace fused_ops

@@ -124,9 +124,10 @@ int64_t width_to_pad_to(const Tensor& x, const Tensor& weight) {
   const int64_t width = weight.sizes()[0], features = weight.sizes()[1];
   const bool pads = !x.device().is_cpu() && is_half(x.dtype()) &&
                     pays_to_pad(x.numel() / features, features, width);
-  return pads ? ceil_div(width, 8) * 8 : 0;
+  return pads ? round_up(width, 8) : 0;
 }
 
+// Before padding, which could hide a mismatch, and would show in an error's shapes.
 void check_mlp(const Tensor& x, Layer gate, Layer value, Layer out, Text activation) {
   const Checks checks("gated_mlp");
   check_input(checks, x, activation);

@@ -12,7 +12,7 @@ constexpr int kBlock = 1024;
 // whose rounding could differ.
 constexpr int kLanes = 16;
 
-constexpr int padded(int count) { return ceil_div(count, kLanes) * kLanes; }
+constexpr int padded(int count) { return round_up(count, kLanes); }
 
 class Blocks {
  public:

@@ -126,7 +126,7 @@ void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& ad
   const auto add_split = [&](const Tile& tile, int64_t split, double* sums) {
     std::fill_n(sums, tile.sums, 0.0);
     const int64_t total = element_count(tile.terms.axes);
-    const int64_t length = ceil_div(ceil_div(total, splits), kLanes) * kLanes;
+    const int64_t length = round_up(ceil_div(total, splits), kLanes);
     add_range(tile, result, loop.operands[0].dtype != DType::kFloat64,
               std::min(split * length, total), std::min((split + 1) * length, total), add_terms,
               sums);
@@ -138,7 +138,7 @@ void sum_in_tasks(const Loop& loop, int result, double scale, const AddTerms& ad
 
   // Whole cache lines, so that threads share none.
   const int64_t most_sums = std::ranges::max_element(tiles, {}, &Tile::sums)->sums;
-  const int64_t pitch = ceil_div(most_sums, Accumulators::kPerLine) * Accumulators::kPerLine;
+  const int64_t pitch = round_up(most_sums, Accumulators::kPerLine);
 
   if (splits == 1) {
     return parallel_for(count, 1, [&](int64_t begin, int64_t end) {

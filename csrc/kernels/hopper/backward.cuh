@@ -57,7 +57,7 @@ struct Backward {
     __device__ __forceinline__ void finish(Corner corner,
                                            typename Tiling::Accumulators& accumulators) {
       float2 column_sums[Tiling::kBoxes][2] = {};
-      // Unrolled, this would be 90 KB of code. A loop cannot index registers, so they move up.
+      // Unrolled, this would be 90 KB of code.
       FUSED_OPS_NO_UNROLL
       for (int block = 0; block < Tiling::kRowBlocks; ++block) {
 #pragma unroll
@@ -65,12 +65,10 @@ struct Backward {
           const int fragment = block * Tiling::kBoxes + box;
           const auto [gate, value] = inbox_.receive();
           request(corner, fragment + 1);
-          differentiate(place(corner, fragment), gate, value, accumulators[0][box],
-                        column_sums[box]);
+          differentiate(fragment_corner<Tiling>(corner, fragment), gate, value,
+                        accumulators[0][box], column_sums[box]);
         }
-#pragma unroll
-        for (int later = 1; later < Tiling::kRowBlocks; ++later)
-          accumulators[later - 1] = accumulators[later];
+        move_up<Tiling::kBoxes>(accumulators);
       }
 #pragma unroll
       for (int box = 0; box < Tiling::kBoxes; ++box) {
@@ -79,14 +77,9 @@ struct Backward {
     }
 
    private:
-    static __device__ __forceinline__ Corner place(Corner corner, uint32_t fragment) {
-      return {corner.row + int(fragment / Tiling::kBoxes) * kMmaRows,
-              corner.column + int(fragment % Tiling::kBoxes) * kBoxColumns};
-    }
-
     __device__ __forceinline__ void request(Corner corner, int fragment) {
       if (fragment >= Tiling::kRowBlocks * Tiling::kBoxes) return;
-      const auto [row, column] = place(corner, fragment);
+      const auto [row, column] = fragment_corner<Tiling>(corner, fragment);
       inbox_.request({problem_.projections[0], row, column},
                      {problem_.projections[1], row, column});
     }

@@ -65,7 +65,7 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's earlier copy_async() have landed.
+  // Arrives once this thread's earlier cp.async copies have landed.
   __device__ __forceinline__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }

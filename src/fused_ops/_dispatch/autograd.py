@@ -88,7 +88,7 @@ class Autograd:
                 if (types := (*map(type, args),)) not in plain and not are_plain(types):
                     refuse_trained(operator, args)
                     return otherwise(*args)
-                if warn:
+                if warn:  # On every path, since inference mode skips `kernel`.
                     warn(*args)
                 if is_ordinary():
                     if not (is_grad_enabled() and any_requires_grad(*args)):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops._runtime.torch_private import Schema
+from fused_ops._runtime.torch_private import Schema, overload
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Sample:
 
     @property
     def overload(self) -> Any:
-        return getattr(getattr(torch.ops.fused_ops, self.name), self.suffix)
+        return overload(f"{self.name}.{self.suffix}")
 
     def named_options(self, x: Tensor) -> dict[str, Any]:
         return {name: o(x) if callable(o) else o for name, o in self.options.items()}

@@ -4,7 +4,7 @@
 the overloads would not do: each one that does not fit costs an exception, some 25 µs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,20 +19,15 @@ def is_more_than_a_number(option: object) -> bool:
     return isinstance(option, Tensor) and (option.is_floating_point() or option.numel() != 1)
 
 
-def _floats(operator: Operator) -> Iterator[tuple[int, str]]:
-    types = operator.schema.types
-    return ((position, name) for position, name in enumerate(types) if "float" in types[name])
-
-
 def refuse_trained(operator: Operator, args: Sequence[Any]) -> None:
-    for position, name in _floats(operator):
+    for position, name in operator.schema.floats:
         if isinstance(args[position], Tensor):
             operator.checks.not_trained(name, args[position])
 
 
 def guard_packet(operator: Operator) -> None:
     """In `torch.ops`, such a tensor goes to the overload `tensor_<name>`, or is refused."""
-    floats = [*_floats(operator)]
+    floats = operator.schema.floats
 
     def overload_for(args: Sequence[Any], kwargs: Mapping[str, Any]) -> private.Overload | None:
         for position, name in floats:

@@ -133,6 +133,8 @@ class Schema:
         self.tensors = tuple(a.name for a in arguments if a.type.isSubtypeOf(_OPTIONAL_TENSOR))
         self.types = {argument.name: str(argument.real_type) for argument in arguments}
         """Such as "Optional[float]"."""
+        self.floats = tuple((at, n) for at, n in enumerate(self.names) if "float" in self.types[n])
+        """Their positions and names."""
         self.defaults = tuple(argument.default_value for argument in arguments)
         """None where there is none."""
         self.results = len(op._schema.returns)

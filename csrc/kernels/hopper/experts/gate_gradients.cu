@@ -120,20 +120,15 @@ struct GroupedGateGradients {
         differentiate(corner, fragment, gate, value, accumulators[0][0], sums);
         move_up<1>(accumulators);
         if (fragment % kBoxesInSum == kBoxesInSum - 1) {
-          store_sums(place(corner, fragment), corner.end, sums);
+          store_sums(fragment_corner<Tiling>(corner, fragment), corner.end, sums);
           sums = {};
         }
       }
     }
 
    private:
-    static __device__ __forceinline__ Corner place(Corner corner, uint32_t fragment) {
-      return {corner.row + int(fragment / Tiling::kBoxes) * kMmaRows,
-              corner.column + int(fragment % Tiling::kBoxes) * kBoxColumns};
-    }
-
     static __device__ __forceinline__ bool has(ExpertCorner corner, int fragment) {
-      return fragment < kFragments && place(corner, fragment).row < corner.end;
+      return fragment < kFragments && fragment_corner<Tiling>(corner, fragment).row < corner.end;
     }
 
     __device__ __forceinline__ Box packed_box(const Array<RaggedMap, 2>& maps, int box, Corner at,
@@ -143,7 +138,7 @@ struct GroupedGateGradients {
 
     __device__ __forceinline__ void request(ExpertCorner corner, int fragment) {
       if (!has(corner, fragment)) return;
-      const Corner at = place(corner, fragment);
+      const Corner at = fragment_corner<Tiling>(corner, fragment);
       inbox_.request(packed_box(problem_.projections, 0, at, corner.end),
                      packed_box(problem_.projections, 1, at, corner.end));
     }
@@ -178,7 +173,7 @@ struct GroupedGateGradients {
         });
       }
 
-      const Corner at = place(corner, fragment);
+      const Corner at = fragment_corner<Tiling>(corner, fragment);
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
         outbox_.send_written(packed_box(problem_.grads, box, at, corner.end),

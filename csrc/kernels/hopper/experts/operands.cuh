@@ -53,14 +53,4 @@ struct Packing {
   }
 };
 
-// Takes the accumulators' next kTaken fragments. A loop cannot index registers, so they move up.
-template <int kTaken, int kRowBlocks, int kBoxes>
-__device__ __forceinline__ void move_up(Array<Array<Fragment, kBoxes>, kRowBlocks>& accumulators) {
-#pragma unroll
-  for (int i = kTaken; i < kRowBlocks * kBoxes; ++i) {
-    accumulators[(i - kTaken) / kBoxes][(i - kTaken) % kBoxes] =
-        accumulators[i / kBoxes][i % kBoxes];
-  }
-}
-
 }  // namespace fused_ops::hopper
