@@ -39,3 +39,11 @@ def poisoned():
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # A cached graph would hide a change to our fake kernels.
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield

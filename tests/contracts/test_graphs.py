@@ -11,13 +11,7 @@ from torch.testing import assert_close
 
 import fused_ops
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    # A cached graph would hide a change to our fake kernels.
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def reloaded(module, save, load):

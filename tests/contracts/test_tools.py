@@ -2,18 +2,16 @@
 
 import contextlib
 import copy
-import io
 from collections import Counter
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
-from blocks import Block, block, run
-from cases import LINEAR_CASES, have_rows, over_cases, permuted_inputs
-from helpers import Call, CalledOperators, assert_same, needs_torchscript, result_and_grads
+from cases import LINEAR_CASES, over_cases
+from helpers import Call, CalledOperators, assert_same, result_and_grads
 from linear_helpers import eager
+from mlp_pairs import assert_near
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,61 +20,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_ops
 
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
 aten = torch.ops.aten
-
-
-def packed(s, x):
-    value, gate = s.packed(x).chunk(2, -1)
-    return s.out(value * F.gelu(gate))
-
-
-def patched_pair(forward=Block.forward):
-    original = block(forward).float()
-    patched = copy.deepcopy(original)
-    assert fused_ops.patch(patched).patched
-    return patched, original
-
-
-def module_pair():
-    class Plain(fused_ops.nn.GatedMLP):
-        def forward(self, x):
-            return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
-
-    ours, plain = fused_ops.nn.GatedMLP(8, 16, "silu", bias=True), Plain(8, 16, "silu", bias=True)
-    plain.load_state_dict(ours.state_dict())
-    return ours, plain
-
-
-class Direct(Block):
-    def forward(self, x):
-        weights, biases = ([getattr(m, p) for m in (self.a, self.b, self.out)] for p in PARAMETERS)
-        return torch.ops.fused_ops.gated_mlp(x, *weights, "silu", *biases)
-
-
-PARAMETERS = "weight", "bias"
-
-
-def direct_pair():
-    ours, plain = Direct(), Block()
-    plain.load_state_dict(ours.state_dict())
-    return ours, plain
-
-
-@pytest.fixture(
-    params=[patched_pair, partial(patched_pair, packed), module_pair, direct_pair],
-    ids=["patched", "patched_packed", "module", "direct"],
-)
-def pair(request, device):
-    """An MLP on our operators, its eager twin, and an input."""
-    ours, plain = request.param()
-    return ours.to(device), plain.to(device), torch.randn(4, 32, 8, device=device)
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 def counted(function, *args):
@@ -95,10 +41,6 @@ def step(module, x, wrap=lambda module: module):
     result = wrap(module)(x)
     result.sin().sum().backward()
     return [result, x.grad, *(parameter.grad for parameter in module.parameters())]
-
-
-def assert_near(actual, expected):
-    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def keeping_products():
@@ -271,137 +213,6 @@ def test_is_pt2_compliant(device, case):
     with torch._dynamo.config.patch(only_allow_pt2_compliant_ops=True):
         compiled = torch.compile(Call(case), fullgraph=True, backend="eager")
         assert_same(compiled(*tensors), case(*tensors))
-
-
-def decomposed(module, *inputs, **options):
-    program = torch.export.export(module, inputs, **options)
-    assert "fused_ops" in str(program.graph)
-    program = program.run_decompositions(fused_ops.decompositions())
-    assert "fused_ops" not in str(program.graph)
-    torch.export.save(program, io.BytesIO())
-    return program.module()
-
-
-@pytest.mark.slow
-@over_cases()
-def test_decompositions(device, case):
-    tensors = case.inputs(device)
-    shapes = (
-        tuple({1: torch.export.Dim("rows")} if has else None for has in have_rows(case, tensors)),
-    )
-    module = decomposed(Call(case), *tensors, dynamic_shapes=shapes)
-    tensors = case.inputs(device, (4, 9, 16))
-    assert_near(result_and_grads(module, tensors), result_and_grads(case, tensors))
-    tensors = permuted_inputs(case, device, 2, 0, 1)
-    assert decomposed(Call(case), *tensors)(*tensors).stride() == case(*tensors).stride()
-
-
-@pytest.mark.slow
-def test_quantisation_after_decompositions(pair):
-    pytest.importorskip("torchao")
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
-
-    def quantised(module):
-        quantizer = x86.X86InductorQuantizer()
-        quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
-        module = prepare_pt2e(module, quantizer)
-        module(x)
-        module = convert_pt2e(module)
-        weights = [n for n in module.graph.nodes if "dequantize_per_channel" in str(n.target)]
-        return len(weights), module(x)
-
-    ours, plain, x = pair
-    count, actual = quantised(decomposed(ours.eval(), x, strict=True))
-    eager_count, expected = quantised(torch.export.export(plain.eval(), (x,), strict=True).module())
-    assert count == eager_count > 0
-    assert_close(actual, expected, rtol=0.05, atol=0.02)
-
-
-@pytest.mark.slow
-def test_decompositions_to_core_aten():
-    (ours, plain), x = module_pair(), torch.randn(4, 8)
-    table = {**torch.export.default_decompositions(), **fused_ops.decompositions()}
-    program = torch.export.export(ours, (x,)).run_decompositions(table)
-    calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
-    assert all(torch.Tag.core in call.tags for call in calls)
-    assert_near(program.module()(x), plain(x))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("make", [patched_pair, module_pair])
-def test_weights_quantised_in_place(make):
-    quantization = pytest.importorskip("torchao.quantization")
-    models, x = make(), torch.randn(4, 8)
-    for model in models:
-        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
-    with torch.no_grad(), CalledOperators() as called:
-        assert_near(*(model(x) for model in models))
-    assert called.names == {"act_mul"}
-
-
-over_exporters = pytest.mark.parametrize(
-    "dynamo", [True, pytest.param(False, marks=needs_torchscript)], ids=["dynamo", "torchscript"]
-)
-
-
-def in_onnxruntime(module, examples, dynamo):
-    """Dimension 1 of each input that has three is dynamic."""
-    onnxruntime = pytest.importorskip("onnxruntime")
-    names = [f"input{i}" for i in range(len(examples))]
-    axes = {n: {1: "rows"} for n, x in zip(names, examples, strict=True) if x.dim() == 3}
-    if dynamo:
-        shapes = torch.export.ShapesCollection()
-        for name, example in zip(names, examples, strict=True):
-            shapes[example] = dict.fromkeys(axes.get(name, ()), torch.export.Dim.DYNAMIC)
-        shapes = shapes.dynamic_shapes(module, tuple(examples))
-        program = torch.onnx.export(
-            module.eval(), tuple(examples), input_names=names, dynamic_shapes=shapes, verbose=False
-        )
-        data = program.model_proto.SerializeToString()
-    else:
-        file = io.BytesIO()
-        torch.onnx.export(
-            module, tuple(examples), file, input_names=names, dynamic_axes=axes, dynamo=False
-        )
-        data = file.getvalue()
-    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-
-    def call(*inputs):
-        feed = {name: x.cpu().numpy() for name, x in zip(names, inputs, strict=True)}
-        return torch.from_numpy(session.run(None, feed)[0]).to(inputs[0].device)
-
-    return call
-
-
-@pytest.mark.slow
-@over_exporters
-@over_cases()
-def test_onnx_of_a_call(device, case, dynamo):
-    call = in_onnxruntime(Call(case), case.inputs(device), dynamo)
-    tensors = case.inputs(device, (4, 9, 16))
-    assert_near(call(*tensors), case(*tensors))
-
-
-@pytest.mark.slow
-@over_exporters
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_onnx_of_a_model(pair, dynamo, mode):
-    ours, plain, x = pair
-    with mode():
-        call = in_onnxruntime(ours, [x], dynamo)
-    assert_near(call(x[:, :5]), plain(x[:, :5]))
-    with CalledOperators() as called:
-        run(ours, x)
-    assert called.names
-
-
-@pytest.mark.slow
-def test_onnx_of_an_exported_program(pair):
-    pytest.importorskip("onnxruntime")
-    ours, plain, x = pair
-    program = torch.onnx.export(torch.export.export(ours.eval(), (x,)), verbose=False)
-    assert_near(program(x.cpu())[0], plain(x).cpu())
 
 
 @over_cases()

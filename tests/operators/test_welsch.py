@@ -153,6 +153,12 @@ def test_column_against_vector_warns(function):
         function(torch.randn(4, 5), torch.randn(5))
 
 
+@torch.inference_mode()
+def test_function_warns_in_inference_mode():
+    with pytest.warns(UserWarning, match="each element of one meets several"):
+        welsch_loss(torch.randn(5, 1), torch.randn(5))
+
+
 @pytest.mark.slow
 def test_example_recovers_a_line():
     rows = dict(

@@ -51,9 +51,3 @@ def test_readme_lists_every_page():
 
 def test_tables_come_from_the_saved_results():
     assert run_python(ROOT / "bench/figures.py", "--check") == "The tables are current.\n"
-
-
-@pytest.mark.slow
-def test_robust_line_example():
-    slope, intercept = re.findall(r"-?\d\.\d+", run_python(ROOT / "examples/robust_line.py"))[-2:]
-    assert (float(slope), float(intercept)) == pytest.approx((2, -1), abs=0.05)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import CalledOperators, assert_same, captured
+from helpers import CalledOperators, Doubled, assert_same, captured
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
@@ -129,11 +129,6 @@ def test_another_ranks_experts(device):
     patched._is_expert_parallel = original._is_expert_parallel = True
     inputs = x, index.where(index > 0, 4), scores * (index > 0)
     assert operators_in_same_step(patched, original, *inputs) == {"gated_experts"}
-
-
-class Doubled(nn.Module):
-    def forward(self, weight):
-        return 2 * weight
 
 
 def doubling_mode(experts, *args):

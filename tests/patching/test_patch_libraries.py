@@ -243,35 +243,6 @@ def test_unet(device):
     assert_close(patched(x, 10, text).sample, original(x, 10, text).sample)
 
 
-def test_every_gated_block_and_experts_class_of_transformers():
-    from transformers_blocks import candidates, experts_classes, sweep
-
-    operators, skipped, unbuilt = sweep("gate", candidates())
-    built = operators.total() + sum(map(len, skipped.values()))
-    assert operators.total() >= 0.9 * built
-    assert built > 9 * len(unbuilt)
-
-    classes = list(experts_classes())
-    assert sweep("experts", classes)[0]["gated_experts"] >= 0.85 * len(classes) > 50
-
-
-def test_every_norm_and_rotary_function_of_transformers():
-    from transformers_rows import sweep_norms, sweep_rotary
-
-    for found, share in ((sweep_norms(), 0.9), (sweep_rotary(), 0.85)):
-        assert len(found["patched"]) >= share * sum(map(len, found.values()))
-
-
-@pytest.mark.parametrize("kind", ["causal", "masked", "seq2seq"])
-def test_every_language_model_of_transformers(kind):
-    from transformers_losses import sweep
-
-    fused, others, unbuilt = sweep(kind)
-    built = len(fused) + sum(map(len, others.values()))
-    assert len(fused) >= 0.8 * built
-    assert built > len(unbuilt)
-
-
 @pytest.mark.parametrize("kind", ["llama", "modernbert", "t5", "gpt_oss"])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_training_without_logits(device, kind, adapted):

@@ -13,6 +13,7 @@ import torch
 import transformers
 from helpers import CalledOperators, significant_strides
 from torch import nn
+from transformers_blocks import modeling_files
 
 import fused_ops
 from fused_ops._dispatch.operator import as_tuple
@@ -24,12 +25,10 @@ DTYPES = [(F32, F32), (BF16, BF16), (BF16, F32), (F32, BF16)]
 
 def modules_with(pattern):
     """Found by text, so that the counts do not depend on the code under test."""
-    for file in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
-        if names := re.findall(pattern, file.read_text()):
+    for module_name, text in modeling_files():
+        if names := re.findall(pattern, text):
             try:
-                module = importlib.import_module(
-                    f"transformers.models.{file.parent.name}.{file.stem}"
-                )
+                module = importlib.import_module(module_name)
             except ImportError:
                 continue
             yield from ((module, name) for name in names)
@@ -62,15 +61,9 @@ def build_norm(cls):
     config = types.SimpleNamespace(hidden_size=WIDTH, rms_norm_eps=1e-2, eps=1e-2)
 
     def argument(name):
-        return (
-            config
-            if name == "config"
-            else 1e-2
-            if "eps" in name
-            else 1
-            if "groups" in name
-            else WIDTH
-        )
+        if name == "config":
+            return config
+        return 1e-2 if "eps" in name else 1 if "groups" in name else WIDTH
 
     needed = (p for p in parameters if "eps" in p.name or p.default is p.empty)
     norm = cls(**{p.name: argument(p.name) for p in needed if p.kind <= p.POSITIONAL_OR_KEYWORD})
