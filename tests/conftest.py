@@ -29,8 +29,9 @@ def gpu(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh_start():
     torch.manual_seed(0)
+    torch.compiler.reset()  # Else earlier tests count towards the limit of recompilations.
 
 
 @pytest.fixture
@@ -42,8 +43,7 @@ def poisoned():
 
 
 @pytest.fixture
-def fresh_compiler():
-    torch.compiler.reset()
-    # A cached graph would hide a change to our fake kernels.
+def uncached():
+    """A cached graph would hide a change to our fake kernels."""
     with torch.compiler.config.patch(force_disable_caches=True):
         yield

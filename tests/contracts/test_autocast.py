@@ -21,7 +21,6 @@ def test_same_in_every_mode(device, case):
     expected = result_and_grads(module, tensors)
     assert expected[0].dtype == (torch.float32 if widens else torch.bfloat16)
 
-    torch.compiler.reset()
     traces = traced(module, tensors)
     exported = torch.export.export(module, tuple(tensors)).run_decompositions()
     assert all(f"fused_ops::{case.name}(" in str(trace.graph) for trace in traces)

@@ -182,5 +182,4 @@ def test_forward_mode_inside_compile(device, backend, monkeypatch):
             return forward_ad.unpack_dual(geglu(forward_ad.make_dual(x, tangent))).tangent
 
     x, tangent = torch.randn(4, 8, device=device), torch.randn(4, 8, device=device)
-    torch.compiler.reset()
     assert_close(torch.compile(push_forward, backend=backend)(x, tangent), push_forward(x, tangent))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import fused_ops
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = pytest.mark.usefixtures("uncached")
 
 
 def decomposed(module, *inputs, **options):

@@ -99,7 +99,6 @@ def test_module(device):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_compiles(device, mode):
     module, x = fused_ops.nn.GEGLU(6, 8).to(device), jagged(device, 2, 3)
-    torch.compiler.reset()
     with mode():
         result = torch.compile(module, fullgraph=True, backend="aot_eager")(x)
     assert_close(result.values(), module(x.values()))

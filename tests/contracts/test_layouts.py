@@ -36,7 +36,11 @@ LAYOUTS = {
 
 
 def make(layout, dtype, device):
-    return LAYOUTS[layout](lambda *shape: 2 * torch.randn(shape, dtype=dtype, device=device))
+    def new(*shape):
+        x = 2 * torch.randn(shape, dtype=dtype, device=device)
+        return x.masked_fill(x == 0, 1)  # It may serve as a beta.
+
+    return LAYOUTS[layout](new)
 
 
 def assert_as_contiguous(case, tensors, grad=None):

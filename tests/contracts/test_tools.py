@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fused_ops
 
-pytestmark = pytest.mark.usefixtures("fresh_compiler")
+pytestmark = pytest.mark.usefixtures("uncached")
 
 aten = torch.ops.aten
 

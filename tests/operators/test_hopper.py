@@ -161,7 +161,6 @@ def test_explain_follows_autocast(gpu):
 @pytest.mark.slow
 def test_compiled(gpu):
     case, tensors = sized(MLP, FUSED_SHAPES["usual"], gpu, torch.bfloat16)
-    torch.compiler.reset()
     compiled = torch.compile(lambda *tensors: case(*tensors), fullgraph=True)
     for actual, expected in zip(
         *(result_and_grads(f, tensors) for f in (compiled, case)), strict=True

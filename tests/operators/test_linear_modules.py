@@ -65,7 +65,6 @@ def test_every_form_is_fused(device, make):
     assert expected[0].grad_fn.name().lower() == name.replace("_", "") + "backward"
 
     graphs = []
-    torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     scripts = [*scripted(module), *traced(module, x)]
     exported = torch.export.export(module, (x,)).run_decompositions()
@@ -114,7 +113,6 @@ def test_wrapped_child_is_scripted_and_compiled(make):
     module, x = make(), torch.randn(3, 16)
     scripted(module)
     wrap(module, next(module.named_children())[0])
-    torch.compiler.reset()
     for form in (
         module,
         *scripted(module),

@@ -209,7 +209,6 @@ def test_autocast(device, patched, original, x):
 @pytest.mark.slow
 def test_graphs(device, patched, original, x):
     patched, original, x = patched.to(device), original.to(device), x.to(device)
-    torch.compiler.reset()
     exported = torch.export.export(patched, (x,))
     traces = traced(patched, x)
     assert "gated_mlp" in str(exported.graph)

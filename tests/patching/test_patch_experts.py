@@ -227,7 +227,6 @@ def test_compiles_whole(device, kind):
     patched, original = pair_of(experts_of(kind).to(device, torch.bfloat16))
     inputs = inputs_on(device, torch.bfloat16)
     expected = step(patched, *inputs)
-    torch.compiler.reset()
     patched.compile(fullgraph=True, backend="aot_eager")
     if device == "cpu" or torch.cuda.get_device_capability()[0] in (9, 10):
         assert_same(step(patched, *inputs), expected)

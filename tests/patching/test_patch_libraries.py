@@ -51,7 +51,6 @@ def test_block(device, name):
     assert patch(patched).operators in ({"": operator}, {"": in_training})
     for form in (patched, pickle.loads(pickle.dumps(patched))):
         assert operators_in_same_call(form, original, x) == {operator}
-    torch.compiler.reset()
     patched.compile(fullgraph=True, backend="aot_eager")
     assert_close(run(patched.eval(), x), run(original.eval(), x))
 
@@ -144,7 +143,6 @@ def test_compiles_whole(kind):
     original = build(kind).eval()
     patched = copy.deepcopy(original)
     patch(patched)
-    torch.compiler.reset()
     patched.compile(fullgraph=True, backend="aot_eager")
     assert_near(step(patched), step(original))
 

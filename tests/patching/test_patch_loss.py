@@ -356,7 +356,6 @@ def test_compiled(device, keep_logits, whole):
     model = Model(UNDERSTOOD["Gemma 2"], LOSSES["shifted"]).to(device)
     expected = step(model, device)[0]
     patch(model, keep_logits=keep_logits)
-    torch.compiler.reset()
     if whole:
         model.compile(fullgraph=True, backend="aot_eager")
     else:

@@ -175,7 +175,6 @@ def test_input_may_be_overwritten_where_eager_saves_a_copy(device, form):
 def test_graphs_keep_the_plain_steps():
     original, x = Norm(), torch.randn(4, 8)
     patch(patched := copy.deepcopy(original))
-    torch.compiler.reset()
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     exported = torch.export.export(patched, (x,)).module()
     for form in (compiled, exported, *traced(patched, x), *scripted(patched)):

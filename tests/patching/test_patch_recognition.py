@@ -365,7 +365,6 @@ def test_compiles_whole(name):
     original, graphs = block(forward, **attributes), []
     patched = copy.deepcopy(original)
     patch(patched)
-    torch.compiler.reset()
     patched.compile(fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g)
     x = torch.randn(3, 5, 8, dtype=torch.float64)
     torch.testing.assert_close(run(patched, x), run(original, x))

@@ -176,7 +176,6 @@ def test_wherever_it_is(cls, operator):
     assert type(patched) is type(other)
     for form in (patched, pickle.loads(pickle.dumps(patched))):
         assert operators_in_same_call(form, original, *tensors) == {operator}
-    torch.compiler.reset()
     compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
     assert_close(compiled(*tensors), original(*tensors))
     unpatch(patched)

@@ -15,7 +15,8 @@ def test_every_gated_block_and_experts_class_of_transformers():
     assert built > 9 * len(unbuilt)
 
     classes = list(experts_classes())
-    assert sweep("experts", classes)[0]["gated_experts"] >= 0.85 * len(classes) > 50
+    assert len(classes) > 50
+    assert sweep("experts", classes)[0]["gated_experts"] >= 0.85 * len(classes)
 
 
 def test_every_norm_and_rotary_function_of_transformers():
