@@ -18,7 +18,7 @@ import fused_ops
 
 os.environ["TEARDOWN_CUPTI"] = "1"  # Else the profiler slows all launches after its first use.
 
-# Ratios are the peer's time over ours. A tie is anything within 3%.
+# Ratios are the peer's time over ours.
 Targets = dict[str, float]
 Compare = Callable[..., None]
 

@@ -15,9 +15,9 @@ ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/benchmarks.md"
 
 
-def with_tables(text: str) -> str:
+def with_tables(text: str, saved: results.Results) -> str:
     def fill(match: re.Match[str]) -> str:
-        table = getattr(tables, match[1])(results.published(match[1]))
+        table = getattr(tables, match[1])(saved)
         return f"<!-- {match[1]} -->\n{table}\n<!-- end -->"
 
     return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, text, flags=re.DOTALL)
@@ -35,7 +35,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.save:
         results.save(results.read_runs(arguments.save))
-    text = with_tables(PAGE.read_text())
+    saved = results.load(results.PUBLISHED_CARD)
+    text = with_tables(PAGE.read_text(), saved)
     if arguments.check:
         if text != PAGE.read_text():
             sys.exit(f"The tables in {PAGE.name} are stale. Run: make figures")
@@ -45,7 +46,7 @@ def main() -> None:
     import plots  # Only drawing needs matplotlib.
 
     PAGE.write_text(text)
-    plots.draw(ROOT / "docs/plots")
+    plots.draw(saved, ROOT / "docs/plots")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import Case, Results, published
+from results import Case, Results
 from tables import model_rows, over_eager
 
 COLOURS = "#1769aa", "#b8bec6", "#e3b778"
@@ -16,6 +16,9 @@ HEADLINES = {
     "linear_glu 4096x2048x16384 bfloat16": "linear_glu, Gemma 2B layer",
     "linear_glu 8192x4096x14336 bfloat16": "linear_glu, Llama 8B layer",
     "gated_mlp 16384x768x1152 bfloat16 +backward": "gated_mlp, ModernBERT layer, with backward",
+    "gated_experts 8192x2048x768x128x8 bfloat16": "gated_experts, Qwen3 MoE layer",
+    "linear_cross_entropy 8192x2048x128256 bfloat16 +backward": "linear_cross_entropy, Llama 1B",
+    "add_rms_norm 16384x2048 bfloat16": "add_rms_norm 16384×2048",
     "geglu 32768x1280 bfloat16": "geglu 32768×1280",
     "geglu 32768x1280 bfloat16 +backward": "geglu 32768×1280, with backward",
     "welsch_loss 32x64x56x56 float32": "welsch_loss 32×64×56×56, float32",
@@ -43,7 +46,7 @@ def operators(saved: Results) -> Figure:
         "fused_ops": [ratio["eager"] for ratio in ratios],
         "torch.compile": [ratio["eager"] / ratio["compile"] for ratio in ratios],
     }
-    figure = Figure((8, 4.2), layout="constrained")
+    figure = Figure((8, 5.2), layout="constrained")
     axes = figure.subplots()
     _bars(axes, list(HEADLINES.values()), series, "{:.2f}×")
     axes.set_xlabel("Speed-up over eager PyTorch; bfloat16 unless marked")
@@ -74,12 +77,11 @@ def models(saved: Results) -> Figure:
     return figure
 
 
-def draw(folder: Path) -> None:
+def draw(saved: Results, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     # Text stays text, and a fixed salt keeps an unchanged plot's file unchanged.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}):
         for plot in (operators, models):
-            saved = published(plot.__name__)
             figure = plot(saved)
             figure.suptitle("{card}, torch {torch}".format(**saved.machine))
             figure.savefig(

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).with_name("results")
+PUBLISHED_CARD = "NVIDIA H100 80GB HBM3"
+TIE = 0.03  # How far from 1 a ratio may be, and still count as one.
 
 Case = dict[str, dict[str, float]]
 """Such as microseconds, ratios and peak_bytes, each by contender. See conftest.py."""
@@ -52,12 +54,6 @@ def load(card: str) -> Results:
             "To save those of a run: make figures ARGS='--save build/bench.json'"
         )
     return Results(**json.loads(_path(card).read_text()))
-
-
-def published(figure: str) -> Results:
-    """What a table or a plot of the manual shows, by its name."""
-    is_from_h100 = figure.startswith(("model", "norms", "losses", "experts", "ties"))
-    return load("NVIDIA H100 80GB HBM3" if is_from_h100 else "NVIDIA H200")
 
 
 def save(results: Results) -> None:

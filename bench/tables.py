@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from results import Case, Results
+from results import TIE, Case, Results
 
 LAYERS = {
     "32768x320x1280": "Stable Diffusion 1.5",
@@ -23,12 +23,6 @@ MODELS = {
     "stable_diffusion": "Stable Diffusion UNet",
 }
 STEPS = {"lora": "LoRA", "checkpointing": "checkpointed", "autocast": "mixed precision"}
-# The saved steps that were measured before release 0.2.0.
-MARKED = {
-    *("modernbert-training", "flan_t5-inference", "flan_t5-training"),
-    *("stable_diffusion-inference", "stable_diffusion-training"),
-}
-TIE = 0.03
 _ROW_WORDS = ("norm", "rotary", "cross_entropy")
 CONTENDERS = {
     "eager": "Eager",
@@ -42,7 +36,7 @@ CONTENDERS = {
 def model_rows(saved: Results) -> dict[str, Case]:
     """By title."""
     return {
-        f"{title}, {STEPS.get(step, step)}{' †' if key in MARKED else ''}": case
+        f"{title}, {STEPS.get(step, step)}": case
         for model, title in MODELS.items()
         for key, case in saved.group("model").items()
         if (step := key.removeprefix(f"{model}-")) != key
@@ -157,13 +151,20 @@ def experts(saved: Results) -> str:
 
 
 def ties_and_losses(saved: Results) -> str:
-    operators = {_title(name): case for name, case in saved.group("device").items()}
-    cases, lines = model_rows(saved) | operators, []
+    def titled(group: str, note: str = "") -> dict[str, Case]:
+        return {_title(name) + note: case for name, case in saved.group(group).items()}
+
+    cases, lines = model_rows(saved) | titled("device") | titled("cpu", ", on the CPU"), []
     for peer, name in {"eager": "eager", "compile": "`torch.compile`", "liger": "Liger"}.items():
         ratios = {title: c["ratios"][peer] for title, c in cases.items() if peer in c["ratios"]}
         slower = [f"{title} ({ratio:.2f}×)" for title, ratio in ratios.items() if ratio < 1 - TIE]
         tied = [title for title, ratio in ratios.items() if abs(ratio - 1) <= TIE]
-        groups = ("Slower than", slower), ("Tied with", tied)
+        peaks = {title: case["peak_bytes"] for title, case in model_rows(saved).items()}
+        shares = {title: p["ours"] / p[peer] for title, p in peaks.items() if peer in p}
+        larger = [
+            f"{title} (+{share - 1:.0%})" for title, share in shares.items() if share > 1 + TIE
+        ]
+        groups = ("Slower than", slower), ("Tied with", tied), ("More memory than", larger)
         lines += [f"- **{verdict} {name}:** {'; '.join(rows)}." for verdict, rows in groups if rows]
     return "\n".join(lines)
 
@@ -174,10 +175,6 @@ def _by_contender(saved: Results, cell: Callable[[Case, str], str]) -> str:
         for title, case in model_rows(saved).items()
     )
     return _table(["Step", *CONTENDERS.values()], rows)
-
-
-def model_setting(saved: Results) -> str:
-    return setting(saved)
 
 
 def model_speed(saved: Results) -> str:
@@ -225,6 +222,7 @@ def host(saved: Results) -> str:
 def cpu(saved: Results) -> str:
     rows: dict[tuple[str, str], list[str]] = {}
     for name, case in saved.group("cpu").items():
-        operator, *_, dtype = name.split()
-        rows.setdefault((operator, dtype), [f"`{operator}`", dtype]).append(_ratio(case, "eager"))
+        operator, *_, dtype = name.removesuffix(" +backward").split()
+        title = f"`{operator}`{', with backward' * name.endswith('+backward')}"
+        rows.setdefault((title, dtype), [title, dtype]).append(_ratio(case, "eager"))
     return _table(["Operator", "Dtype", "64 rows", "512 rows", "8,192 rows"], rows.values())

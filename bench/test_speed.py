@@ -10,6 +10,7 @@ import torch
 from conftest import Compare, Targets
 from expert_workloads import gated_experts
 from loss_workloads import cross_entropy, linear_cross_entropy
+from results import TIE
 from row_workloads import add_rms_norm, layer_norm, rms_norm, rotary_qk
 from timing import Function, Timer, bandwidth, graph_timer, peak_bytes, set_count, wall_timer
 from workloads import (
@@ -26,7 +27,7 @@ from workloads import (
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-TIE = 0.97
+NO_SLOWER = 1 - TIE
 
 DEVICE: list[tuple[Workload, Targets]] = [
     (geglu(32768, 1280), {"ceiling": 0.95}),
@@ -121,7 +122,7 @@ CPU: list[tuple[Workload, Targets]] = [
         (geglu, 2048, 1.3),
         (welsch_loss, 4096, 1.3),
         (gelu_sum, 4096, 1.3),
-        (broadcast_mask, 4096, TIE),
+        (broadcast_mask, 4096, NO_SLOWER),
         (rms_norm, 2048, 1.3),
         (add_rms_norm, 2048, 1.3),
         (layer_norm, 2048, 1.3),
@@ -183,7 +184,7 @@ def on_gpu(
 
     compare(
         {name: timer(name, function) for name, function in contenders.items()},
-        {"compile": TIE, "liger": TIE, "unfused": TIE} | targets,
+        dict.fromkeys(("compile", "liger", "unfused"), NO_SLOWER) | targets,
         ceiling=moved / bandwidth("cuda") if workload.has_ceiling else None,
         peaks={name: peak_bytes(function, first) for name, function in contenders.items()},
     )

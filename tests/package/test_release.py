@@ -80,13 +80,13 @@ def test_wheel_check_sees_what_is_missing(tmp_path):
 @pytest.mark.parametrize(
     ("card", "slowdown", "status", "words"),
     [
-        ("NVIDIA H200", 1.02, 0, "none has regressed"),
-        ("NVIDIA H200", 1.2, 1, "device[geglu 32768x1280 bfloat16] over compile"),
+        ("NVIDIA H100 80GB HBM3", 1.02, 0, "none has regressed"),
+        ("NVIDIA H100 80GB HBM3", 1.2, 1, "device[geglu 32768x1280 bfloat16] over compile"),
         ("Another card", 1, 1, "no saved results for Another card"),
     ],
 )
 def test_speed_guard(tmp_path, card, slowdown, status, words):
-    saved = json.loads((ROOT / "bench/results/nvidia-h200.json").read_text())
+    saved = json.loads((ROOT / "bench/results/nvidia-h100-80gb-hbm3.json").read_text())
     name = "device[geglu 32768x1280 bfloat16]"
     ratios = {peer: ratio / slowdown for peer, ratio in saved["cases"][name]["ratios"].items()}
     measured = {
