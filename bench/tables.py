@@ -154,12 +154,13 @@ def ties_and_losses(saved: Results) -> str:
     def titled(group: str, note: str = "") -> dict[str, Case]:
         return {_title(name) + note: case for name, case in saved.group(group).items()}
 
-    cases, lines = model_rows(saved) | titled("device") | titled("cpu", ", on the CPU"), []
+    models = model_rows(saved)
+    peaks = {title: case["peak_bytes"] for title, case in models.items()}
+    cases, lines = models | titled("device") | titled("cpu", ", on the CPU"), []
     for peer, name in {"eager": "eager", "compile": "`torch.compile`", "liger": "Liger"}.items():
         ratios = {title: c["ratios"][peer] for title, c in cases.items() if peer in c["ratios"]}
         slower = [f"{title} ({ratio:.2f}×)" for title, ratio in ratios.items() if ratio < 1 - TIE]
         tied = [title for title, ratio in ratios.items() if abs(ratio - 1) <= TIE]
-        peaks = {title: case["peak_bytes"] for title, case in model_rows(saved).items()}
         shares = {title: p["ours"] / p[peer] for title, p in peaks.items() if peer in p}
         larger = [
             f"{title} (+{share - 1:.0%})" for title, share in shares.items() if share > 1 + TIE
