@@ -92,3 +92,26 @@ def rotary_qk(
         passes_over_inputs=2,
         results=2,
     )
+
+
+def rms_rotary(
+    batch: int,
+    length: int,
+    heads: int = 16,
+    size: int = 128,
+    dtype: torch.dtype = torch.bfloat16,
+    training: bool = False,
+) -> Workload:
+    """On a transposed view of the projection, as attention layers have it."""
+    return Workload(
+        f"rms_rotary {batch}x{length}x{heads}x{size}",
+        lambda x, weight, cos, sin: ops.rms_rotary(x.transpose(1, 2), weight, cos, sin),
+        lambda x, weight, *tables: _plain_rotary(
+            _plain_rms_norm(x, weight).transpose(1, 2), *tables
+        ),
+        [(batch, length, heads, size)],
+        dtype,
+        training,
+        extras=lambda device: list(torch.randn(2, length, size, dtype=dtype, device=device)),
+        weights=[(size,)],
+    )

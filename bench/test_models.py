@@ -11,6 +11,7 @@ import torch
 from conftest import Compare
 from contenders import Contender, contenders
 from models import Model
+from results import TIE
 from timing import kernel_seconds, peak_bytes, wall_timer
 from torch import Tensor
 
@@ -65,15 +66,15 @@ STEPS = {
 
 # The model, the step, the target over eager, and whether torch.compile takes part.
 ROWS = [
-    ("llama", "prefill", 1.5, True),
-    ("llama", "decoding", 1.3, False),
-    ("llama", "training", 1.4, True),
+    ("llama", "prefill", 1.55, True),
+    ("llama", "decoding", 1.55, False),
+    ("llama", "training", 1.52, True),
     ("llama", "lora", 1.5, True),
     ("llama", "checkpointing", 1.0, False),
     ("llama", "autocast", 1.0, False),
-    ("qwen3", "prefill", 2.2, True),
-    ("qwen3", "decoding", 1.5, False),
-    ("qwen3", "training", 1.8, True),
+    ("qwen3", "prefill", 2.7, True),
+    ("qwen3", "decoding", 1.9, False),
+    ("qwen3", "training", 2.4, True),
     ("moe", "prefill", 2.1, True),
     ("moe", "decoding", 1.6, False),
     ("moe", "training", 2.0, True),
@@ -116,7 +117,7 @@ def test_model(
     waits_for_host = on_gpu and kernels["ours"] < 0.9 * timers["ours"]()
     compare(
         timers,
-        {"eager": target, "liger": 1.05} if on_gpu else {},
+        {"eager": target, "liger": 1.05, "compile": 1 - TIE} if on_gpu else {},
         peaks={name: peak_bytes(each, inputs) for name, each in steps.items()},
         kernels=kernels,
         effort=3 if waits_for_host else 1,  # The host's speed wanders.

@@ -11,7 +11,7 @@ from conftest import Compare, Targets
 from expert_workloads import gated_experts
 from loss_workloads import cross_entropy, linear_cross_entropy
 from results import TIE
-from row_workloads import add_rms_norm, layer_norm, rms_norm, rotary_qk
+from row_workloads import add_rms_norm, layer_norm, rms_norm, rms_rotary, rotary_qk
 from timing import Function, Timer, bandwidth, graph_timer, peak_bytes, set_count, wall_timer
 from workloads import (
     Workload,
@@ -66,6 +66,8 @@ ROWS: list[tuple[Workload, Targets]] = [
     ),
     (rotary_qk(8, 2048), {"ceiling": 0.94}),
     (rotary_qk(8, 2048, training=True), {}),
+    (rms_rotary(4, 2048), {"ceiling": 0.85}),
+    (rms_rotary(4, 2048, training=True), {"ceiling": 0.7}),
 ]
 
 LINEAR: list[tuple[Workload, Targets]] = [

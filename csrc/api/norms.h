@@ -15,7 +15,8 @@ struct Norm {
 };
 
 // Operands: x, a residual or none -> the result, and with a residual the sum.
-// Only an RMS norm takes a residual.
+// Only an RMS norm takes a residual. Without one, a fourth operand gets a copy of x, and then the
+// result has the dtype of x.
 void norm_forward(Cpu, const Loop& rows, const Norm& norm);
 void norm_forward(Gpu, const Loop& rows, const Norm& norm);
 

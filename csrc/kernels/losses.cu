@@ -10,7 +10,7 @@ struct LossOperation {
   using R = RealOf<T>;
   static constexpr int kWidth = kPackWidth, kPacks = kPackCount, kColumnSums = 0;
   static constexpr int kUsualThreads = 128, kMostThreads = 128;
-  using Row = cuda::Row<R, kWidth, kPacks, kHasEdges>;
+  using Row = cuda::Row<R, kRowResult + 1, kWidth, kPacks, kHasEdges>;
   using Held = typename Row::template Held<T>;
 
   __device__ __forceinline__ Held load(const Row& row) const {

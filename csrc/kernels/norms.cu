@@ -5,7 +5,8 @@
 namespace fused_ops {
 namespace cuda {
 
-enum class NormKind { kRms, kAddRms, kLayer };
+// kCopyRms also writes a copy of x, where kAddRms writes the sum.
+enum class NormKind { kRms, kCopyRms, kAddRms, kLayer };
 
 // W is the parameters' type. Keeping the weight from the start hides its latency, but takes
 // registers.
@@ -14,7 +15,7 @@ struct NormOperation {
   using R = RealOf<W>;
   static constexpr bool kCentred = kKind == NormKind::kLayer, kAdds = kKind == NormKind::kAddRms;
   static constexpr int kWidth = kPackWidth, kPacks = kPackCount, kReductions = 1 + kCentred;
-  using Row = cuda::Row<R, kWidth, kPacks>;
+  using Row = cuda::Row<R, /*kOperands=*/4, kWidth, kPacks>;
 
   template <class T>
   using Held = typename Row::template Held<T>;
@@ -78,8 +79,9 @@ constexpr int forward_packs(int width, int parameter_bytes) {
 constexpr int backward_packs(int width) { return width == 1 ? 4 : 2; }
 
 template <NormKind kKind, class W, int kWidth>
-using ForwardOperation = NormOperation<kKind, W, kWidth, forward_packs(kWidth, sizeof(W)),
-                                       kKind == NormKind::kRms && sizeof(W) * kWidth == kPackBytes>;
+using ForwardOperation =
+    NormOperation<kKind, W, kWidth, forward_packs(kWidth, sizeof(W)),
+                  kKind <= NormKind::kCopyRms && sizeof(W) * kWidth == kPackBytes>;
 
 template <NormKind kKind, class W, int kWidth>
 using BackwardOperation =
@@ -115,6 +117,7 @@ struct NormForward : ForwardOperation<kKind, W, kWidth> {
       row.store(kSum, sum);
       return sum;
     } else {
+      if constexpr (kKind == NormKind::kCopyRms) row.store(kSum, in.x);
       return in.x;
     }
   }
@@ -206,6 +209,7 @@ void norm_forward(Gpu gpu, const Loop& rows, const Norm& norm) {
   using enum cuda::NormKind;
   if (norm.is_centred) return run_norm<NormForward, kLayer, false>(gpu, rows, norm, 2);
   if (rows.operands[1].data) return run_norm<NormForward, kAddRms, true>(gpu, rows, norm, 1);
+  if (rows.operands[3].data) return run_norm<NormForward, kCopyRms, false>(gpu, rows, norm, 2);
   run_norm<NormForward, kRms, true>(gpu, rows, norm, 2);
 }
 

@@ -1,14 +1,13 @@
 // A thread turns two packs of features in each of a few heads, which share the tables that it
 // loads.
 #include "api/rotations.h"
-#include "kernels/common/floats.cuh"
 #include "kernels/common/map.cuh"
-#include "math/rotations.h"
+#include "kernels/rotations.cuh"
 
 namespace fused_ops {
 namespace cuda {
 
-enum RotaryOperand { kX, kCos, kSin, kResult, kRotaryOperands };
+constexpr int kRotaryOperands = kRotaryResult + 1;
 
 constexpr int kRotaryThreads = 128, kHeads = 4;
 constexpr int kMostParts = 4;  // The turned features and the others, of q and of k.
@@ -38,26 +37,6 @@ struct RotaryWork {
   bool is_transposed, is_per_pair;
 };
 
-// A table's values for two packs of x. Adjacent features that share one both get it.
-template <bool kAdjacent, int kWidth, class R, class Table>
-__device__ __forceinline__ Array<Array<R, kWidth>, 2> load_table(const Table* first, int64_t second,
-                                                                 bool is_per_pair) {
-  if constexpr (kAdjacent) {
-    if (is_per_pair) {
-      const Pack<Table, kWidth / 2> packs[] = {load_pack<kWidth / 2>(first),
-                                               load_pack<kWidth / 2>(first + second)};
-      Array<Array<R, kWidth>, 2> values;
-#pragma unroll
-      for (int i = 0; i < 2 * kWidth; ++i) {
-        values[i / kWidth][i % kWidth] = packs[i / kWidth].get(i % kWidth / 2);
-      }
-      return values;
-    }
-  }
-  return {widened<R>(load_pack<kWidth>(first)), widened<R>(load_pack<kWidth>(first + second))};
-}
-
-// With kAdjacent, each pack holds whole pairs. Otherwise the second holds the first's partners.
 template <class T, int kWidth, bool kAdjacent>
 __global__ __launch_bounds__(kRotaryThreads) void rotary_kernel(
     const __grid_constant__ RotaryWork work) {
@@ -68,50 +47,32 @@ __global__ __launch_bounds__(kRotaryThreads) void rotary_kernel(
   const uint32_t thread = (blockIdx.x - part.first_block) * kRotaryThreads + threadIdx.x;
   if (thread >= part.threads) return;
   const auto position = part.indexer.locate(thread);
-  const T* const x = reinterpret_cast<T*>(part.data[kX]) + position[kX];
-  T* const result = reinterpret_cast<T*>(part.data[kResult]) + position[kResult];
+  const T* const x = reinterpret_cast<T*>(part.data[kRotaryX]) + position[kRotaryX];
+  T* const result = reinterpret_cast<T*>(part.data[kRotaryResult]) + position[kRotaryResult];
 
   await_earlier_kernels();
   Pack<T, kWidth> packs[kHeads][2];
 #pragma unroll
   for (int i = 0; i < 2 * kHeads; ++i) {
     const int head = i / 2, second = i % 2;
-    packs[head][second] = load_pack<kWidth>(x + part.x_heads[head] + second * part.second_pack[kX]);
+    packs[head][second] =
+        load_pack<kWidth>(x + part.x_heads[head] + second * part.second_pack[kRotaryX]);
   }
 
   if (!part.copies) {
-    Array<Array<R, kWidth>, 2> cos, sin;
-    Floats<R>(part.data[kCos], work.table_dtype).visit([&]<class Table>(Table*) {
+    Turner<R, kWidth, kAdjacent> turner;
+    Floats<R>(part.data[kRotaryCos], work.table_dtype).visit([&]<class Table>(Table*) {
       const auto load = [&](int k) {
         return load_table<kAdjacent, kWidth, R>(
             reinterpret_cast<Table*>(part.data[k]) + position[k], part.second_pack[k],
             work.is_per_pair);
       };
-      cos = load(kCos);
-      sin = load(kSin);
+      turner = {load(kRotaryCos), load(kRotarySin)};
     });
-    // Feature `member` of pair i.
-    const auto at = [](auto& both, int i, int member) -> R& {
-      return kAdjacent ? both[2 * i / kWidth][2 * i % kWidth + member] : both[member][i];
-    };
-    const auto pair = [&](auto& both, int i) {
-      return math::Both<R>{at(both, i, 0), at(both, i, 1)};
-    };
-    const auto set = [&](auto& both, int i, const math::Both<R>& values) {
-      at(both, i, 0) = values[0];
-      at(both, i, 1) = values[1];
-    };
-    if (work.is_transposed) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) set(sin, i, math::transposed(pair(sin, i)));
-    }
+    if (work.is_transposed) turner.transpose();
 #pragma unroll
     for (auto& [first, second] : packs) {
-      Array<Array<R, kWidth>, 2> values{widened<R>(first), widened<R>(second)};
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        set(values, i, math::rotated(pair(values, i), pair(cos, i), pair(sin, i)));
-      }
+      const auto values = turner.turned({widened<R>(first), widened<R>(second)});
       first.fill([&](int i) { return values[0][i]; });
       second.fill([&](int i) { return values[1][i]; });
     }
@@ -120,7 +81,7 @@ __global__ __launch_bounds__(kRotaryThreads) void rotary_kernel(
 #pragma unroll
   for (int i = 0; i < 2 * kHeads; ++i) {
     const int head = i / 2, second = i % 2;
-    T* const address = result + part.result_heads[head] + second * part.second_pack[kResult];
+    T* const address = result + part.result_heads[head] + second * part.second_pack[kRotaryResult];
     if (head < part.heads) store_pack(address, packs[head][second]);
   }
 }
@@ -130,7 +91,7 @@ __global__ __launch_bounds__(kRotaryThreads) void rotary_kernel(
 void take_heads(RotaryPlan& plan) {
   plan.heads = {1, {}};
   for (Axis& axis : std::span(plan.loop.axes).subspan(1)) {
-    if (axis.strides[kCos] || axis.strides[kSin] || axis.size == 1) continue;
+    if (axis.strides[kRotaryCos] || axis.strides[kRotarySin] || axis.size == 1) continue;
     plan.heads = axis;
     axis.size = ceil_div(axis.size, kHeads);
     break;
@@ -143,7 +104,7 @@ RotaryPlan plan_turning(const Loop& rows, const Rotation& rotation, int width) {
   Axis& row = plan.loop.axes[0];
   row.size = rotation.width / 2 / width;
   for (int k = 0; k < kRotaryOperands; ++k) {
-    const bool is_per_pair = rotation.is_per_pair && (k == kCos || k == kSin);
+    const bool is_per_pair = rotation.is_per_pair && (k == kRotaryCos || k == kRotarySin);
     int64_t step = width, second = is_per_pair ? 0 : rotation.width / 2;
     if (rotation.is_adjacent && width == 1) {
       step = is_per_pair ? 1 : 2;
@@ -160,12 +121,12 @@ RotaryPlan plan_turning(const Loop& rows, const Rotation& rotation, int width) {
 }
 
 RotaryPlan plan_copying(Loop rows, const Rotation& rotation, int width) {
-  for (Axis& axis : rows.axes) axis.strides[kCos] = axis.strides[kSin] = 0;
+  for (Axis& axis : rows.axes) axis.strides[kRotaryCos] = axis.strides[kRotarySin] = 0;
   RotaryPlan plan{rows, /*copies=*/true};
   Axis& row = plan.loop.axes[0];
   const int64_t packs = (row.size - rotation.width) / width;
   row.size = ceil_div(packs, 2);
-  for (int k : {kX, kResult}) {
+  for (int k : {kRotaryX, kRotaryResult}) {
     Buffer& operand = plan.loop.operands[k];
     operand.data += rotation.width * row.strides[k] * operand.element_size;
     row.strides[k] *= width;
@@ -188,8 +149,8 @@ RotaryPart make_part(const RotaryPlan& plan, const Loop& piece, uint32_t first_b
   }
   for (int head = 0; head < kHeads; ++head) {
     const int64_t first = std::min(head * step, plan.heads.size - step);
-    part.x_heads[head] = first * plan.heads.strides[kX];
-    part.result_heads[head] = first * plan.heads.strides[kResult];
+    part.x_heads[head] = first * plan.heads.strides[kRotaryX];
+    part.result_heads[head] = first * plan.heads.strides[kRotaryResult];
   }
   return part;
 }
@@ -197,7 +158,7 @@ RotaryPart make_part(const RotaryPlan& plan, const Loop& piece, uint32_t first_b
 // One launch, unless the loops are too large for 32-bit indices.
 void launch_rotary(Gpu gpu, void (*kernel)(RotaryWork), int width, std::span<const Loop> tensors,
                    const Rotation& rotation) {
-  RotaryWork work{.table_dtype = tensors[0].operands[kCos].dtype,
+  RotaryWork work{.table_dtype = tensors[0].operands[kRotaryCos].dtype,
                   .is_transposed = rotation.is_transposed,
                   .is_per_pair = rotation.is_per_pair};
   uint32_t blocks = 0;

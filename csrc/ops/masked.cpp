@@ -93,17 +93,14 @@ Tensor broadcast_mask_backward(Tensor grad, Tensor mask, int64_t src, int64_t di
   return x_grad;
 }
 
-template <auto function>
-Tensor of_rows(Tensor tensor, Tensor mask, int64_t src) {
-  return function(std::move(tensor), std::move(mask), src, /*dim=*/0);
+Tensor broadcast_mask_of_rows(Tensor x, Tensor mask, int64_t src) {
+  return broadcast_mask(std::move(x), std::move(mask), src, /*dim=*/0);
 }
 
 constexpr Binding kBindings[] = {
-    {"broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor", boxed<of_rows<broadcast_mask>>},
+    {"broadcast_mask(Tensor x, Tensor mask, int src=0) -> Tensor", boxed<broadcast_mask_of_rows>},
     {"broadcast_mask.dim(Tensor x, Tensor mask, int src=0, int dim=0) -> Tensor",
      boxed<broadcast_mask>},
-    {"_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
-     boxed<of_rows<broadcast_mask_backward>>},
     {"_broadcast_mask_backward.dim(Tensor grad, Tensor mask, int src, int dim) -> Tensor",
      boxed<broadcast_mask_backward>},
 };

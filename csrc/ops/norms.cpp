@@ -1,71 +1,11 @@
-#include "api/norms.h"
-
-#include <cmath>
+#include "ops/norms.h"
 
 #include "core/indexer.h"
-#include "ops/common/checks.h"
 #include "shim/device.h"
 #include "shim/library.h"
 
 namespace fused_ops::ops {
 namespace {
-
-// The checked weight and bias, as the kernels take them.
-class Parameters {
- public:
-  // `sizes` and `device` are the input's. `widest` holds the values of all other tensors.
-  Parameters(const Checks& checks, ShapeRef sizes, Device device, DType widest, bool is_centred,
-             OptionalTensor weight, OptionalTensor bias, double eps, double offset)
-      : vectors_{std::move(weight), std::move(bias)}, arithmetic_(arithmetic_type(widest)) {
-    if (!(eps >= 0 && std::isfinite(eps))) {
-      checks.fail("eps must be finite and not negative, but got ", eps);
-    }
-    if (!std::isfinite(offset)) checks.fail("offset must be finite, but got ", offset);
-    for (int k = 0; k < 2; ++k) {
-      if (!vectors_[k]) continue;
-      const char* name = k == 0 ? "weight" : "bias";
-      checks.floating(name, *vectors_[k]);
-      checks.same_device(name, *vectors_[k], "x", device);
-      checks.shape(name, *vectors_[k], sizes.last(1));
-      dtypes_[k] = vectors_[k]->dtype();
-    }
-    const auto is_alike = [&](int k) { return !vectors_[k] || dtypes_[k] == widest; };
-    const DType dtype = is_alike(0) && is_alike(1) ? widest : arithmetic_;
-    norm_ = {is_centred, eps, vectors_[0] ? offset : 0, dense(vectors_[0], dtype),
-             dense(vectors_[1], dtype)};
-  }
-
-  const Norm& norm() const { return norm_; }
-
-  DType stand_in(DType dtype) const { return readable_type(dtype, arithmetic_); }
-  Tensor converted(Tensor tensor) const { return std::move(tensor).to(stand_in(tensor.dtype())); }
-
-  // For the weight (0) or the bias (1).
-  Tensor empty_gradient(int k, bool needed, const Tensor& x) const {
-    const Shape sizes{needed && vectors_[k] ? x.sizes().back() : 0};
-    return Tensor::empty(sizes, ScalarType::of(stand_in(dtypes_[k])), x.device());
-  }
-
-  Tensor finish_gradient(int k, Tensor gradient) const {
-    return std::move(gradient).to(dtypes_[k]);
-  }
-
- private:
-  static Buffer dense(OptionalTensor& vector, DType dtype) {
-    if (!vector) return {};
-    vector = std::move(*vector).to(dtype);
-    const View& view = vector->view();
-    if (view.strides[0] != 1 || reinterpret_cast<uintptr_t>(view.buffer.data) % 16) {
-      vector = vector->contiguous_copy(view.sizes);
-    }
-    return vector->view().buffer;
-  }
-
-  OptionalTensor vectors_[2];
-  DType dtypes_[2] = {DType::kFloat32, DType::kFloat32};
-  DType arithmetic_;
-  Norm norm_;
-};
 
 View view_of(const OptionalTensor& tensor) { return tensor ? tensor->view() : View{}; }
 
@@ -82,7 +22,7 @@ Loop indexable_rows(ShapeRef sizes, ShapeRef strides, std::initializer_list<Tens
   return walk();
 }
 
-void run_forward(const Parameters& parameters, Tensor x, OptionalTensor residual,
+void run_forward(const NormParameters& parameters, Tensor x, OptionalTensor residual,
                  const Tensor& result, const View& sum = {}) {
   if (result.numel() == 0) return;
   const ShapeRef sizes = result.sizes();
@@ -93,54 +33,21 @@ void run_forward(const Parameters& parameters, Tensor x, OptionalTensor residual
   on_device(result.device(), [&](auto backend) { norm_forward(backend, rows, parameters.norm()); });
 }
 
-Tensor normalize(const Parameters& parameters, Tensor x, DType dtype) {
+}  // namespace
+
+Tensor normalize(const NormParameters& parameters, Tensor x, DType dtype) {
   const Shape strides = dense_strides(x.sizes(), {x.view()});
   Tensor result =
-      Tensor::empty(x.sizes(), strides, ScalarType::of(parameters.stand_in(dtype)), x.device());
+      Tensor::empty(x.sizes(), strides, ScalarType::of(parameters.readable(dtype)), x.device());
   run_forward(parameters, parameters.converted(std::move(x)), {}, result);
   return std::move(result).to(dtype);
 }
 
-Tensor rms_norm(Tensor x, OptionalTensor weight, double eps, double offset,
-                std::optional<ScalarType> type) {
-  const Checks checks("rms_norm");
-  checks.rows("x", x);
-  if (type) checks.floating("dtype", *type);
-  const DType dtype = type ? type->dtype() : x.dtype();
-  const Parameters parameters(checks, x.sizes(), x.device(), promote(x.dtype(), dtype),
-                              /*is_centred=*/false, std::move(weight), {}, eps, offset);
-  return normalize(parameters, std::move(x), dtype);
-}
-
-Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
-  const Checks checks("layer_norm");
-  checks.rows("x", x);
-  const DType dtype = x.dtype();
-  const Parameters parameters(checks, x.sizes(), x.device(), dtype, /*is_centred=*/true,
-                              std::move(weight), std::move(bias), eps, /*offset=*/0);
-  return normalize(parameters, std::move(x), dtype);
-}
-
-std::tuple<Tensor, Tensor> add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight,
-                                        double eps, double offset) {
-  const Checks checks("add_rms_norm");
-  checks.rows("x", x);
-  checks.rows("residual", residual);
-  checks.same_device("residual", residual, "x", x.device());
-  const Combined both = combine(checks, "x", x, "residual", residual);
-  const Parameters parameters(checks, both.sizes, both.device, both.promoted, /*is_centred=*/false,
-                              std::move(weight), {}, eps, offset);
-  Tensor result = both.empty(both.promoted), sum = both.empty(both.promoted);
-  run_forward(parameters, parameters.converted(std::move(x)),
-              parameters.converted(std::move(residual)), result, sum.view());
-  return {std::move(result), std::move(sum)};
-}
-
-// Of the norm's input, the weight and the bias. One that is not needed has no elements.
-std::tuple<Tensor, Tensor, Tensor> gradients(Tensor grad, OptionalTensor sum_grad, Tensor x,
-                                             OptionalTensor weight, OptionalTensor bias, double eps,
-                                             double offset, bool is_centred, bool needs_x,
-                                             bool needs_weight, bool needs_bias) {
+std::tuple<Tensor, Tensor, Tensor> norm_gradients(Tensor grad, OptionalTensor sum_grad, Tensor x,
+                                                  OptionalTensor weight, OptionalTensor bias,
+                                                  double eps, double offset, bool is_centred,
+                                                  bool needs_x, bool needs_weight,
+                                                  bool needs_bias) {
   const Checks checks("_norm_backward");
   checks.rows("x", x);
   checks.gradient(grad, x.sizes(), x.device());
@@ -151,8 +58,8 @@ std::tuple<Tensor, Tensor, Tensor> gradients(Tensor grad, OptionalTensor sum_gra
   const DType dtype = x.dtype();
   if (is_centred || sum_grad) grad = std::move(grad).to(dtype);
   if (sum_grad) sum_grad = std::move(*sum_grad).to(dtype);
-  const Parameters parameters(checks, x.sizes(), x.device(), promote(dtype, grad.dtype()),
-                              is_centred, std::move(weight), std::move(bias), eps, offset);
+  const NormParameters parameters(checks, x.sizes(), x.device(), promote(dtype, grad.dtype()),
+                                  is_centred, std::move(weight), std::move(bias), eps, offset);
   x = parameters.converted(std::move(x));
   grad = parameters.converted(std::move(grad));
 
@@ -179,6 +86,55 @@ std::tuple<Tensor, Tensor, Tensor> gradients(Tensor grad, OptionalTensor sum_gra
           parameters.finish_gradient(1, std::move(bias_grad))};
 }
 
+namespace {
+
+Tensor rms_norm(Tensor x, OptionalTensor weight, double eps, double offset,
+                std::optional<ScalarType> type) {
+  const Checks checks("rms_norm");
+  checks.rows("x", x);
+  if (type) checks.floating("dtype", *type);
+  const DType dtype = type ? type->dtype() : x.dtype();
+  const NormParameters parameters(checks, x.sizes(), x.device(), promote(x.dtype(), dtype),
+                                  /*is_centred=*/false, std::move(weight), {}, eps, offset);
+  return normalize(parameters, std::move(x), dtype);
+}
+
+// The result, and a copy of x for the backward, which the same pass over x writes.
+std::tuple<Tensor, Tensor> rms_norm_and_copy(Tensor x, OptionalTensor weight, double eps,
+                                             double offset) {
+  const Checks checks("rms_norm");
+  checks.rows("x", x);
+  const NormParameters parameters(checks, x.sizes(), x.device(), x.dtype(), /*is_centred=*/false,
+                                  std::move(weight), {}, eps, offset);
+  Tensor result = Tensor::empty_like(x), copy = Tensor::empty_like(x);
+  run_forward(parameters, std::move(x), {}, result, copy.view());
+  return {std::move(result), std::move(copy)};
+}
+
+Tensor layer_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps) {
+  const Checks checks("layer_norm");
+  checks.rows("x", x);
+  const DType dtype = x.dtype();
+  const NormParameters parameters(checks, x.sizes(), x.device(), dtype, /*is_centred=*/true,
+                                  std::move(weight), std::move(bias), eps, /*offset=*/0);
+  return normalize(parameters, std::move(x), dtype);
+}
+
+std::tuple<Tensor, Tensor> add_rms_norm(Tensor x, Tensor residual, OptionalTensor weight,
+                                        double eps, double offset) {
+  const Checks checks("add_rms_norm");
+  checks.rows("x", x);
+  checks.rows("residual", residual);
+  checks.same_device("residual", residual, "x", x.device());
+  const Combined both = combine(checks, "x", x, "residual", residual);
+  const NormParameters parameters(checks, both.sizes, both.device, both.promoted,
+                                  /*is_centred=*/false, std::move(weight), {}, eps, offset);
+  Tensor result = both.empty(both.promoted), sum = both.empty(both.promoted);
+  run_forward(parameters, parameters.converted(std::move(x)),
+              parameters.converted(std::move(residual)), result, sum.view());
+  return {std::move(result), std::move(sum)};
+}
+
 constexpr Binding kBindings[] = {
     {"rms_norm(Tensor x, Tensor? weight, float eps=1e-6, float offset=0.0, ScalarType? dtype=None) "
      "-> Tensor",
@@ -188,10 +144,12 @@ constexpr Binding kBindings[] = {
      boxed<add_rms_norm>},
     {"layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps=1e-5) -> Tensor",
      boxed<layer_norm>},
+    {"_rms_norm_training(Tensor x, Tensor? weight, float eps, float offset) -> (Tensor, Tensor)",
+     boxed<rms_norm_and_copy>},
     {"_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor? bias, "
      "float eps, float offset, bool is_centred, bool needs_x, bool needs_weight, bool needs_bias) "
      "-> (Tensor, Tensor, Tensor)",
-     boxed<gradients>},
+     boxed<norm_gradients>},
 };
 
 }  // namespace

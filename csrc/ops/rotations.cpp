@@ -1,6 +1,6 @@
 #include "api/rotations.h"
 
-#include "ops/common/checks.h"
+#include "ops/norms.h"
 #include "shim/device.h"
 #include "shim/library.h"
 
@@ -48,18 +48,32 @@ Rotation check(const Checks& checks, const char* name, const Tensor& x, const Te
   return {.is_adjacent = is_adjacent, .is_per_pair = cos.sizes().back() != width, .width = width};
 }
 
+// Both tables in one dtype that the kernels can read beside tensors of `x_dtype`.
+class Tables {
+ public:
+  Tables(const Tensor& cos, const Tensor& sin, DType x_dtype) {
+    const DType dtype = readable_type(promote(cos.dtype(), sin.dtype()), arithmetic_type(x_dtype));
+    const auto read = [&](const Tensor& given, OptionalTensor& copy) {
+      if (given.dtype() == dtype) return given.view();
+      return (copy = given.detached().to(dtype))->view();
+    };
+    cos_ = read(cos, copies_[0]);
+    sin_ = read(sin, copies_[1]);
+  }
+  Tables(const Tables&) = delete;
+
+  const View& cos() const { return cos_; }
+  const View& sin() const { return sin_; }
+
+ private:
+  OptionalTensor copies_[2];
+  View cos_, sin_;
+};
+
 // The tensors have one dtype, and are replaced by their results.
 void run(std::span<Tensor> tensors, const Tensor& cos, const Tensor& sin,
          const Rotation& rotation) {
-  const DType table_dtype =
-      readable_type(promote(cos.dtype(), sin.dtype()), arithmetic_type(tensors[0].dtype()));
-  OptionalTensor copies[2];
-  const auto table = [&](const Tensor& given, OptionalTensor& copy) {
-    if (given.dtype() == table_dtype) return given.view();
-    return (copy = given.detached().to(table_dtype))->view();
-  };
-  const View cosines = table(cos, copies[0]), sines = table(sin, copies[1]);
-
+  const Tables tables(cos, sin, tensors[0].dtype());
   OptionalTensor inputs[2];
   Loop loops[2];
   size_t count = 0;
@@ -68,7 +82,8 @@ void run(std::span<Tensor> tensors, const Tensor& cos, const Tensor& sin,
     const Tensor& result = tensors[i] = Tensor::empty_like(*inputs[i]);
     if (result.numel() == 0) continue;
     loops[count++] =
-        make_rows(result.sizes(), {inputs[i]->view(), cosines, sines, result.view()}, /*leader=*/3);
+        make_rows(result.sizes(), {inputs[i]->view(), tables.cos(), tables.sin(), result.view()},
+                  /*leader=*/3);
   }
   if (count > 0) {
     on_device(cos.device(), [&](auto backend) { rotate(backend, {loops, count}, rotation); });
@@ -100,7 +115,75 @@ std::tuple<Tensor, Tensor> rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin,
   return {std::move(both[0]), std::move(both[1])};
 }
 
+// Where there is no kernel for the whole, its two halves meet in the type of the arithmetic.
+Tensor rms_rotary(Tensor x, OptionalTensor weight, Tensor cos, Tensor sin, double eps,
+                  double offset, Text pairs, std::optional<int64_t> width) {
+  const Checks checks("rms_rotary");
+  const Rotation rotation = check(checks, "x", x, cos, sin, pairs, width);
+  const DType dtype = x.dtype();
+  NormParameters parameters(checks, x.sizes(), x.device(), dtype, /*is_centred=*/false,
+                            std::move(weight), {}, eps, offset);
+  Tensor result = Tensor::empty_like(x);
+  if (result.numel() == 0) return result;
+  const Tables tables(cos, sin, dtype);
+  const Loop rows =
+      make_rows(x.sizes(), {x.view(), tables.cos(), tables.sin(), result.view()}, /*leader=*/3);
+  bool is_done = false;
+  on_device(x.device(), [&](auto backend) {
+    is_done = rms_rotary_forward(backend, rows, parameters.norm(), rotation);
+  });
+  if (is_done) return result;
+  parameters.widen();
+  Tensor wide = normalize(parameters, std::move(x), arithmetic_type(dtype));
+  run({&wide, 1}, cos, sin, rotation);
+  result.assign(wide);
+  return result;
+}
+
+// Of x and the weight. One that is not needed has no elements.
+std::tuple<Tensor, Tensor> rms_rotary_gradients(Tensor grad, Tensor x, OptionalTensor weight,
+                                                Tensor cos, Tensor sin, double eps, double offset,
+                                                Text pairs, std::optional<int64_t> width,
+                                                bool needs_x, bool needs_weight) {
+  const Checks checks("_rms_rotary_backward");
+  Rotation rotation = check(checks, "x", x, cos, sin, pairs, width);
+  rotation.is_transposed = true;
+  checks.gradient(grad, x.sizes(), x.device());
+  const DType dtype = x.dtype();
+  grad = std::move(grad).to(dtype);
+  if (x.numel() > 0) {
+    const NormParameters parameters(checks, x.sizes(), x.device(), dtype, /*is_centred=*/false,
+                                    weight ? OptionalTensor(weight->detached()) : std::nullopt, {},
+                                    eps, offset);
+    Tensor x_grad =
+        needs_x ? Tensor::empty_like(x) : Tensor::empty(Shape{0}, x.scalar_type(), x.device());
+    Tensor weight_grad = parameters.empty_gradient(0, needs_weight, x);
+    const Tables tables(cos, sin, dtype);
+    const Loop rows = make_rows(
+        x.sizes(), {x.view(), tables.cos(), tables.sin(), x_grad.view_or_none(), grad.view()},
+        /*leader=*/0);
+    bool is_done = false;
+    on_device(x.device(), [&](auto backend) {
+      is_done = rms_rotary_backward(backend, rows, parameters.norm(), rotation,
+                                    weight_grad.view_or_none().buffer);
+    });
+    if (is_done) return {std::move(x_grad), parameters.finish_gradient(0, std::move(weight_grad))};
+  }
+  grad = std::move(grad).to(arithmetic_type(dtype));
+  run({&grad, 1}, cos, sin, rotation);
+  auto grads = norm_gradients(std::move(grad), {}, std::move(x), std::move(weight), {}, eps, offset,
+                              /*is_centred=*/false, needs_x, needs_weight, /*needs_bias=*/false);
+  return {std::move(std::get<0>(grads)), std::move(std::get<1>(grads))};
+}
+
 constexpr Binding kBindings[] = {
+    {"rms_rotary(Tensor x, Tensor? weight, Tensor cos, Tensor sin, float eps=1e-6, "
+     R"(float offset=0.0, str pairs="halves", int? width=None) -> Tensor)",
+     boxed<rms_rotary>},
+    {"_rms_rotary_backward(Tensor grad, Tensor x, Tensor? weight, Tensor cos, Tensor sin, "
+     "float eps, float offset, str pairs, int? width, bool needs_x, bool needs_weight) "
+     "-> (Tensor, Tensor)",
+     boxed<rms_rotary_gradients>},
     {R"(rotary(Tensor x, Tensor cos, Tensor sin, str pairs="halves", int? width=None) -> Tensor)",
      boxed<rotary<false>>},
     {R"(rotary_qk(Tensor q, Tensor k, Tensor cos, Tensor sin, str pairs="halves", )"

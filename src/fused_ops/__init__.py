@@ -1,5 +1,7 @@
 """Fused PyTorch operators. Importing this package registers them under `torch.ops.fused_ops`."""
 
+from typing import Any as _Any
+
 # First, so that an old torch gets our message before another import trips over it.
 from fused_ops._runtime.library import build_info
 
@@ -17,16 +19,22 @@ from fused_ops.masked import broadcast_mask
 from fused_ops.norms import add_rms_norm, layer_norm, rms_norm
 from fused_ops.patching import Fusion, PatchReport, Refusal, patch, unpatch
 from fused_ops.reductions import gelu_sum
-from fused_ops.rotations import rotary, rotary_qk
+from fused_ops.rotations import rms_rotary, rotary, rotary_qk
 from fused_ops.welsch import welsch_loss
 
 _late_imports.import_after("torch.distributed.tensor", "fused_ops._dispatch.dtensor")
 _late_imports.import_after("torch.nested._internal.nested_tensor", "fused_ops._dispatch.jagged")
 
-# Pickles from 0.1.0 name `build_info` by this module.
-_late_imports.alias("fused_ops._library", build_info.__module__)
-
 __version__ = "0.2.0"
+
+
+def _tag_compiled_graphs(config: _Any) -> None:
+    """Cached graphs hold our formulas and private operators, which change between releases."""
+    config.cache_key_tag += f" fused_ops {__version__}"
+
+
+_late_imports.after_import("torch.compiler.config", _tag_compiled_graphs)
+
 __all__ = [
     "Comparison",
     "Fusion",
@@ -53,6 +61,7 @@ __all__ = [
     "patch",
     "reference",
     "rms_norm",
+    "rms_rotary",
     "rotary",
     "rotary_qk",
     "swiglu",

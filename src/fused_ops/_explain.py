@@ -15,6 +15,7 @@ from fused_ops._dispatch.formulas import halves
 from fused_ops._dispatch.operator import OPERATORS
 from fused_ops._runtime.library import has_kernels
 from fused_ops.linear._backward import row_count
+from fused_ops.linear._mlp import GatedMlp
 
 _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "linear_glu": linear.linear_glu,
@@ -72,7 +73,7 @@ def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Ex
         if x.is_meta or not has_kernels(x):
             path = Path(f"this build has no kernels for {x.device}")
             return Explanation(path, path)
-        values = [*operator.prepared(*values)] if operator.prepared else values
+        values = [*operator.prepared(*values)] if isinstance(operator, GatedMlp) else values
         paths = _experts_paths if name == "gated_experts" else _linear_paths
         return paths(**vars(operator.named(values)))
 

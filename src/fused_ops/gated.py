@@ -13,8 +13,9 @@ from torch import Tensor
 from fused_ops._dispatch import binary
 from fused_ops._dispatch.checks import Checks
 from fused_ops._dispatch.formulas import ACTIVATIONS, GATE_PARTS, GELUS, gated_product, halves
-from fused_ops._dispatch.layout import dense_strides, empty_like, holds, same_shape
-from fused_ops._dispatch.operator import Gradients, Named, Operator, anywhere_like
+from fused_ops._dispatch.layout import dense_strides, empty_like, is_known_true, same_shape
+from fused_ops._dispatch.operator import Call, Gradients, Named, Operator, anywhere_like
+from fused_ops._dispatch.recording import recorder
 from fused_ops._dispatch.registration import register, register_private
 from fused_ops._dispatch.samples import Sample
 from fused_ops._dispatch.sharding import Rule
@@ -115,7 +116,7 @@ class _Glu(Operator):
         self.checks.floating("x", x)
         self.checks.has_dimensions("x", x)
         self.checks.index("dim", dim, x.dim())
-        if holds(x.shape[dim] % 2 != 0):
+        if is_known_true(x.shape[dim] % 2 != 0):
             self.checks.fail(f"x must have an even size along dim {dim}, but got {x.shape[dim]}")
 
     def fake(self, x: Tensor, *options: Any) -> Tensor:
@@ -193,20 +194,21 @@ class _ActMul(Operator):
     ) -> Tensor:
         return gated_product(gate, value, activation, limit, offset)
 
-    def saves_less(
-        self,
-        needs: Named,
-        gate: Tensor,
-        value: Tensor,
-        activation: str,
-        limit: float | None,
-        offset: float,
-    ) -> tuple[str, ...] | None:
+    def around_recording(self, record: Call) -> Call:
         """Unclamped, the value's gradient takes only a shape and a dtype from the value."""
-        if needs.gate or limit is not None or gate.dtype != value.dtype:
-            return None
-        is_alike = same_shape(gate.shape, value.shape) and gate.device == value.device
-        return ("gate",) if is_alike else None
+        record_gate_alone = recorder(_ActMulOfFrozenGate(self.full_name))
+
+        def choose(gate: Tensor, value: Tensor, activation: str, limit: Any, offset: float) -> Any:
+            needs_value = gate.requires_grad or limit is not None or gate.dtype != value.dtype
+            if (
+                needs_value
+                or not same_shape(gate.shape, value.shape)
+                or gate.device != value.device
+            ):
+                return record(gate, value, activation, limit, offset)
+            return record_gate_alone(gate, value, activation, limit, offset)
+
+        return choose
 
     def backward(
         self, needs: Named, grad: Tensor, gate: Tensor, value: Tensor | None, *options: Any
@@ -228,6 +230,11 @@ class _ActMul(Operator):
 
     def sharding(self, gate: Tensor, value: Tensor, *_: Any) -> Rule:
         return binary.sharding(gate=gate, value=value)
+
+
+class _ActMulOfFrozenGate(_ActMul):
+    def saves(self, needs: Named) -> tuple[str, ...]:
+        return ("gate",)
 
 
 def _act_mul_backward_fake(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fused_ops._dispatch.binary import align_batch
 from fused_ops._dispatch.checks import Checks
-from fused_ops._dispatch.layout import empty_like, holds
+from fused_ops._dispatch.layout import empty_like, is_known_true
 from fused_ops._dispatch.operator import (
     Gradients,
     Named,
@@ -79,14 +79,14 @@ class _BroadcastMask(Operator):
             checks.fail(f"mask must be {devices}. Pass mask.to(x.device)")
         checks.broadcasts_to("mask", mask, x.shape)
         checks.index("dim", dim, x.dim())
-        if not holds(x.shape[dim] == 0):
+        if not is_known_true(x.shape[dim] == 0):
             checks.index("src", src, x.shape[dim])
 
     def fake(self, x: Tensor, *_: Any) -> Tensor:
         return empty_like(x)
 
     def reference(self, x: Tensor, mask: Tensor, src: int, dim: int = 0) -> Tensor:
-        if holds(x.shape[dim] == 0):
+        if is_known_true(x.shape[dim] == 0):
             return x.clone()
         return torch.where(mask, x.select(dim, src).unsqueeze(dim), x)
 
@@ -133,5 +133,3 @@ class _BroadcastMaskDim(_BroadcastMask):
 _broadcast_mask = register(_BroadcastMask("broadcast_mask"))
 _broadcast_mask_dim = register(_BroadcastMaskDim("broadcast_mask.dim"))
 _backward = register_private("_broadcast_mask_backward.dim", lambda grad, *_: empty_like(grad))
-# Graphs in Inductor's cache from 0.1.0 call this one.
-register_private("_broadcast_mask_backward", lambda grad, *_: empty_like(grad))

@@ -13,11 +13,11 @@ from torch import Tensor
 from fused_ops._dispatch import binary
 from fused_ops._dispatch.checks import Checks, widened
 from fused_ops._dispatch.layout import empty_like
-from fused_ops._dispatch.operator import Gradients, Named, Operator, differentiate
-from fused_ops._dispatch.registration import register, register_private
+from fused_ops._dispatch.operator import Gradients, Named, RowOperator, differentiate
+from fused_ops._dispatch.recording import recorder
+from fused_ops._dispatch.registration import quick_overload, register, register_private
 from fused_ops._dispatch.samples import Sample
-from fused_ops._dispatch.sharding import Rule, aligned_rows
-from fused_ops._runtime.late_imports import after_import
+from fused_ops._runtime import torch_private as private
 
 
 def rms_norm(
@@ -60,14 +60,14 @@ def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     return _layer_norm(x, weight, bias, eps)
 
 
-def _check_options(checks: Checks, eps: float, offset: float = 0.0) -> None:
+def check_options(checks: Checks, eps: float, offset: float = 0.0) -> None:
     if not 0 <= eps < math.inf:
         checks.fail(f"eps must be finite and not negative, but got {eps:g}")
     if not math.isfinite(offset):
         checks.fail(f"offset must be finite, but got {offset:g}")
 
 
-def _check_parameters(checks: Checks, x: Tensor, features: int, **given: Tensor | None) -> None:
+def check_parameters(checks: Checks, x: Tensor, features: int, **given: Tensor | None) -> None:
     for name, vector in given.items():
         if vector is not None:
             checks.floating(name, vector)
@@ -88,7 +88,7 @@ def _over_rms(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
 
 
-def _rms_formula(
+def rms_formula(
     x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None = None
 ) -> Tensor:
     arithmetic = widened(torch.promote_types(x.dtype, dtype or x.dtype))
@@ -108,13 +108,13 @@ class _NormSample(Sample):
         return [make(name) for name in self.tensors[1:]]
 
 
-def _eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+def eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return weight * _over_rms(x.float(), 1e-6).to(x.dtype)
 
 
-class _RmsNorm(Operator):
+class _RmsNorm(RowOperator):
     samples = (
-        _NormSample("rms_norm", "rms_norm", ("x", "weight"), sums=True, eager=_eager_rms_norm),
+        _NormSample("rms_norm", "rms_norm", ("x", "weight"), sums=True, eager=eager_rms_norm),
         _NormSample("rms_norm_alone", "rms_norm", options={"eps": 0.25}, sums=True),
     )
 
@@ -124,18 +124,16 @@ class _RmsNorm(Operator):
         self.checks.rows("x", x)
         if dtype is not None:
             self.checks.floating_dtype("dtype", dtype)
-        _check_options(self.checks, eps, offset)
-        _check_parameters(self.checks, x, x.shape[-1], weight=weight)
+        check_options(self.checks, eps, offset)
+        check_parameters(self.checks, x, x.shape[-1], weight=weight)
 
-    def fake(
-        self, x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
-    ) -> Tensor:
-        return empty_like(x, dtype=dtype)
+    def fake(self, x: Tensor, *others: Any) -> Tensor:
+        return empty_like(x, dtype=others[-1])
 
     def reference(
         self, x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None
     ) -> Tensor:
-        return _rms_formula(x, weight, eps, offset, dtype)
+        return rms_formula(x, weight, eps, offset, dtype)
 
     def backward(
         self,
@@ -152,6 +150,11 @@ class _RmsNorm(Operator):
         )
         return {"x": grads[0], "weight": grads[1]}
 
+    def saving_copy(self, x: Tensor, *others: Any) -> Tensor:
+        if private.has_tangent((x, others[0])):
+            return _rms_norm(x.clone(), *others)
+        return _record_saving_copy(x, *others)
+
     def batched(
         self,
         in_dims: Named,
@@ -165,14 +168,29 @@ class _RmsNorm(Operator):
         x = binary.align_batch(x, in_dims.x, rank)
         if in_dims.weight is None:
             return rms_norm(x, weight, eps, offset, dtype)
-        return _rms_formula(x, _aligned(weight, in_dims.weight, rank), eps, offset, dtype)
-
-    def sharding(self, x: Tensor, *options: object) -> Rule:
-        rows = aligned_rows(x, x.shape)
-        return Rule({"x": rows, "weight": [None]}, [rows])
+        return rms_formula(x, _aligned(weight, in_dims.weight, rank), eps, offset, dtype)
 
 
-class _AddRmsNorm(Operator):
+class _RmsNormSavingCopy(_RmsNorm):
+    """The kernel writes what the backward needs of `x`, so that the caller may overwrite `x`."""
+
+    intermediates = ("copy",)
+
+    def training(self, needs: Named, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+        return _rms_norm_and_copy(x, *others[:-1])
+
+    def saves(self, needs: Named) -> tuple[str, ...]:
+        return "weight", "copy"
+
+    def backward(self, needs: Named, grad: Tensor, x: Any, *others: Any) -> Gradients:  # type: ignore[override]
+        return super().backward(needs, grad, others[-1], *others[:-1])
+
+    def differentiable_backward(self, needs: Named, grad: Any, x: None, *others: Any) -> Gradients:
+        found = super().differentiable_backward(needs, grad[0], others[-1], *others[:-1])
+        return {**found, "x": found["x"] + grad[1]} if needs.x and grad[1] is not None else found
+
+
+class _AddRmsNorm(RowOperator):
     saved_results = ("sum",)
     takes_missing_grads = True
     samples = (
@@ -181,7 +199,7 @@ class _AddRmsNorm(Operator):
             "add_rms_norm",
             ("x", "residual", "weight"),
             sums=True,
-            eager=lambda x, residual, weight: _eager_rms_norm(x + residual, weight),
+            eager=lambda x, residual, weight: eager_rms_norm(x + residual, weight),
         ),
     )
 
@@ -192,10 +210,11 @@ class _AddRmsNorm(Operator):
         self.checks.rows("residual", residual)
         self.checks.same_device("residual", residual, "x", x)
         self.checks.broadcast("x", x, "residual", residual)
-        _check_options(self.checks, eps, offset)
-        _check_parameters(self.checks, x, binary.combined(x, residual).shape[-1], weight=weight)
+        check_options(self.checks, eps, offset)
+        check_parameters(self.checks, x, binary.combined(x, residual).shape[-1], weight=weight)
 
-    def fake(self, x: Tensor, residual: Tensor, *options: object) -> tuple[Tensor, Tensor]:
+    def fake(self, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        residual = others[0]
         dtype = binary.combined(x, residual).promoted
         return binary.empty_result(x, residual, dtype), binary.empty_result(x, residual, dtype)
 
@@ -203,7 +222,7 @@ class _AddRmsNorm(Operator):
         self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float
     ) -> tuple[Tensor, Tensor]:
         sum = x + residual
-        return _rms_formula(sum, weight, eps, offset), sum
+        return rms_formula(sum, weight, eps, offset), sum
 
     def saves(self, needs: Named) -> tuple[str, ...]:
         return "weight", "sum"
@@ -243,7 +262,7 @@ class _AddRmsNorm(Operator):
         if norm_grad is not None:
             wanted = Named(sum=True, weight=needs.weight, eps=False, offset=False)
             found = differentiate(
-                _rms_formula, wanted, norm_grad, sum=sum, weight=weight, eps=eps, offset=offset
+                rms_formula, wanted, norm_grad, sum=sum, weight=weight, eps=eps, offset=offset
             )
             total = found["sum"] if total is None else found["sum"] + total
         return {**found, "x": total, "residual": total}
@@ -266,14 +285,8 @@ class _AddRmsNorm(Operator):
         norm, sum = self.reference(x, residual, _aligned(weight, in_dims.weight, rank), eps, offset)
         return norm, sum.expand_as(norm)
 
-    def sharding(self, x: Tensor, residual: Tensor, *options: object) -> Rule:
-        shape = binary.combined(x, residual).shape
-        rows = [*range(len(shape) - 1), None]
-        labels = {"x": aligned_rows(x, shape), "residual": aligned_rows(residual, shape)}
-        return Rule({**labels, "weight": [None]}, [rows, rows])
 
-
-class _LayerNorm(Operator):
+class _LayerNorm(RowOperator):
     samples = (
         _NormSample(
             "layer_norm",
@@ -286,11 +299,8 @@ class _LayerNorm(Operator):
 
     def check(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
         self.checks.rows("x", x)
-        _check_options(self.checks, eps)
-        _check_parameters(self.checks, x, x.shape[-1], weight=weight, bias=bias)
-
-    def fake(self, x: Tensor, *options: object) -> Tensor:
-        return empty_like(x)
+        check_options(self.checks, eps)
+        check_parameters(self.checks, x, x.shape[-1], weight=weight, bias=bias)
 
     def reference(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
@@ -323,10 +333,6 @@ class _LayerNorm(Operator):
         has_one_set = in_dims.weight is None and in_dims.bias is None
         return (layer_norm if has_one_set else self.reference)(x, weight, bias, eps)
 
-    def sharding(self, x: Tensor, *options: object) -> Rule:
-        rows = aligned_rows(x, x.shape)
-        return Rule({"x": rows, "weight": [None], "bias": [None]}, [rows])
-
 
 def _backward_fake(
     grad: Tensor,
@@ -337,10 +343,17 @@ def _backward_fake(
     eps: float,
     offset: float,
     is_centred: bool,
-    needs_x: bool,
-    needs_weight: bool,
-    needs_bias: bool,
+    *needs: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    return empty_gradients(x, weight, bias, *needs)
+
+
+def empty_gradients(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *needs: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As the kernels return them: one that is not needed has no elements."""
+    needs_x, needs_weight, needs_bias = needs
+
     def of(vector: Tensor | None, needed: bool) -> Tensor:
         if vector is None:
             return x.new_empty(0, dtype=torch.float32)
@@ -350,20 +363,14 @@ def _backward_fake(
     return x_grad, of(weight, needs_weight), of(bias, needs_bias)
 
 
-def _let_jagged_tensors_through(ops: Any) -> None:
-    """They take any function called `rms_norm` for PyTorch's own, and so would refuse ours."""
-    special_cases = ops.jagged_torch_function
-
-    def unless_ours(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if function is torch.ops.fused_ops.rms_norm:
-            raise NotImplementedError(function)  # Then the dispatcher gets it.
-        return special_cases(function, *args, **kwargs)
-
-    ops.jagged_torch_function = unless_ours
-
-
-_rms_norm = register(_RmsNorm("rms_norm"))
+register(_RmsNorm("rms_norm"))
+_rms_norm = quick_overload(
+    "rms_norm"
+)  # Jagged tensors would mistake the name without its overload.
 _add_rms_norm = register(_AddRmsNorm("add_rms_norm"))
 _layer_norm = register(_LayerNorm("layer_norm"))
 _backward = register_private("_norm_backward", _backward_fake)
-after_import("torch.nested._internal.ops", _let_jagged_tensors_through)
+_rms_norm_and_copy = register_private(
+    "_rms_norm_training", lambda x, *_: (empty_like(x), empty_like(x))
+)
+_record_saving_copy = recorder(_RmsNormSavingCopy("rms_norm"))

@@ -10,13 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fused_ops import norms
 from fused_ops._dispatch.binary import align_batch
 from fused_ops._dispatch.checks import Checks, widened
-from fused_ops._dispatch.layout import empty_like, holds
-from fused_ops._dispatch.operator import Gradients, Named, Operator, batch_first, batch_size
+from fused_ops._dispatch.layout import empty_like, is_known_true
+from fused_ops._dispatch.operator import (
+    Gradients,
+    Named,
+    Operator,
+    RowOperator,
+    batch_first,
+    batch_size,
+)
 from fused_ops._dispatch.registration import register, register_private
 from fused_ops._dispatch.samples import Sample
-from fused_ops._dispatch.sharding import Rule, aligned_rows
+from fused_ops._dispatch.sharding import Rule
 
 PAIRS = ("halves", "adjacent")
 
@@ -47,6 +55,22 @@ def rotary_qk(
     return _rotary_qk(q, k, cos, sin, pairs, width)
 
 
+def rms_rotary(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    pairs: str = "halves",
+    width: int | None = None,
+) -> Tensor:
+    """`rotary(rms_norm(x, weight, eps, offset), cos, sin, pairs, width)`, rounded only once."""
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.rms_rotary(x, weight, cos, sin, eps, offset, pairs, width)
+    return _rms_rotary(x, weight, cos, sin, eps, offset, pairs, width)
+
+
 def _check(
     checks: Checks, name: str, x: Tensor, cos: Tensor, sin: Tensor, pairs: str, width: int | None
 ) -> None:
@@ -55,24 +79,28 @@ def _check(
     features = x.shape[-1]
     if width is None:
         width = features
-        if holds(width % 2 != 0):
+        if is_known_true(width % 2 != 0):
             checks.fail(f"{name} must have an even number of features, but got {width}")
-    elif holds(width % 2 != 0) or holds(width < 0) or holds(width > features):
+    elif (
+        is_known_true(width % 2 != 0) or is_known_true(width < 0) or is_known_true(width > features)
+    ):
         allowed = f"even, and from 0 to the {features} features of {name}"
         checks.fail(f"width must be {allowed}, but got {width}")
     for table_name, table in (("cos", cos), ("sin", sin)):
         checks.floating(table_name, table)
         checks.has_dimensions(table_name, table)
         checks.same_device(table_name, table, name, x)
-        if holds(table.shape[-1] != width) and holds(table.shape[-1] != width // 2):
+        if is_known_true(table.shape[-1] != width) and is_known_true(table.shape[-1] != width // 2):
             allowed = f"{width} or {width // 2} features"
             checks.fail(f"{table_name} must end in {allowed}, but got shape {list(table.shape)}")
         sizes = zip(table.shape[-2::-1], x.shape[-2::-1], strict=False)
-        if table.dim() > x.dim() or any(holds(n != 1) and holds(n != whole) for n, whole in sizes):
+        if table.dim() > x.dim() or any(
+            is_known_true(n != 1) and is_known_true(n != whole) for n, whole in sizes
+        ):
             allowed = f"broadcast to {name} before the last dimension"
             shapes = f"{list(table.shape)} and {list(x.shape)}"
             checks.fail(f"{table_name} must {allowed}, but got shapes {shapes}")
-    if holds(cos.shape[-1] != sin.shape[-1]):
+    if is_known_true(cos.shape[-1] != sin.shape[-1]):
         allowed = f"{cos.shape[-1]} features like cos"
         checks.fail(f"sin must end in {allowed}, but got shape {list(sin.shape)}")
 
@@ -92,7 +120,7 @@ class _Pairing:
         return x.narrow(-1, 0, half), x.narrow(-1, half, half)
 
     def is_per_pair(self, table: Tensor) -> bool:
-        return holds(table.shape[-1] != self.width)
+        return is_known_true(table.shape[-1] != self.width)
 
     def split_table(self, table: Tensor) -> tuple[Tensor, Tensor]:
         if not self.is_per_pair(table):
@@ -174,7 +202,7 @@ def _eager(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat((-second, first), -1) * sin
 
 
-class _Rotary(Operator):
+class _Rotary(RowOperator):
     samples = (
         _RotarySample("rotary", "rotary", ("x", "cos", "sin"), sums=True, eager=_eager),
         _RotarySample(
@@ -188,9 +216,6 @@ class _Rotary(Operator):
 
     def check(self, x: Tensor, cos: Tensor, sin: Tensor, pairs: str, width: int | None) -> None:
         _check(self.checks, "x", x, cos, sin, pairs, width)
-
-    def fake(self, x: Tensor, *options: object) -> Tensor:
-        return empty_like(x)
 
     def reference(
         self, x: Tensor, cos: Tensor, sin: Tensor, pairs: str, width: int | None
@@ -214,9 +239,48 @@ class _Rotary(Operator):
         size = batch_size(in_dims, x, cos, sin)
         return rotary(*_batched(in_dims, in_dims.x, x, cos, sin, size), pairs, width)
 
-    def sharding(self, x: Tensor, cos: Tensor, sin: Tensor, *options: object) -> Rule:
-        of_x, of_cos, of_sin = (aligned_rows(each, x.shape) for each in (x, cos, sin))
-        return Rule({"x": of_x, "cos": of_cos, "sin": of_sin}, [of_x])
+
+def _eager_rms_rotary(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _eager(norms.eager_rms_norm(x, weight), cos, sin)
+
+
+class _RmsRotary(RowOperator):
+    samples = (
+        _RotarySample(
+            "rms_rotary",
+            "rms_rotary",
+            ("x", "weight", "cos", "sin"),
+            sums=True,
+            eager=_eager_rms_rotary,
+        ),
+    )
+
+    def check(
+        self, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, *options: Any
+    ) -> None:
+        eps, offset, pairs, width = options
+        _check(self.checks, "x", x, cos, sin, pairs, width)
+        norms.check_options(self.checks, eps, offset)
+        norms.check_parameters(self.checks, x, x.shape[-1], weight=weight)
+
+    def reference(
+        self, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, *options: Any
+    ) -> Tensor:
+        eps, offset, pairs, width = options
+        normalized = norms.rms_formula(x, weight, eps, offset, widened(x.dtype))
+        return _formula(normalized, cos, sin, pairs, width).to(x.dtype)
+
+    def backward(self, needs: Named, grad: Tensor, *args: Any) -> Gradients:
+        if needs.cos or needs.sin:  # Tables are rarely trained, so no kernel gives their gradients.
+            return self.differentiable_backward(needs, grad, *args)
+        x_grad, weight_grad = _rms_rotary_backward(grad, *args, needs.x, needs.weight)
+        return {"x": x_grad, "weight": weight_grad}
+
+
+def _rms_rotary_backward_fake(
+    grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    return norms.empty_gradients(x, weight, None, *rest[-2:], False)[:2]
 
 
 def _apart(
@@ -290,6 +354,8 @@ class _RotaryQk(Operator):
 
 _rotary = register(_Rotary("rotary"))
 _rotary_qk = register(_RotaryQk("rotary_qk"))
+_rms_rotary = register(_RmsRotary("rms_rotary"))
+_rms_rotary_backward = register_private("_rms_rotary_backward", _rms_rotary_backward_fake)
 _backward = register_private("_rotary_backward", lambda grad, *_: empty_like(grad))
 _qk_backward = register_private(
     "_rotary_qk_backward", lambda q_grad, k_grad, *_: (empty_like(q_grad), empty_like(k_grad))

@@ -191,6 +191,13 @@ BAD_CALLS = {
     "rotary: cos must broadcast to x before the last dimension, but got shapes [4, 6] and [6]": (
         lambda x: ops.rotary(x[0], x, x)
     ),
+    "rms_rotary: weight must have shape [6], but got [4, 6]": lambda x: ops.rms_rotary(x, x, x, x),
+    "rms_rotary: eps must be finite and not negative, but got -1": (
+        lambda x: ops.rms_rotary(x, None, x, x, -1.0)
+    ),
+    "rms_rotary: cos must end in 6 or 3 features, but got shape [4, 4]": (
+        lambda x: ops.rms_rotary(x, None, x[:, :4], x)
+    ),
     "rotary_qk: cos must broadcast to k before the last dimension, but got shapes [4, 6] and "
     "[1, 6]": lambda x: ops.rotary_qk(x, x[:1], x, x),
     f"linear_glu: activation must be one of {ACTIVATIONS}, but got 'swish'": (

@@ -26,6 +26,7 @@ from fused_ops import (
     linear_cross_entropy,
     reference,
     rms_norm,
+    rms_rotary,
     rotary,
     welsch_loss,
 )
@@ -84,6 +85,7 @@ def test_rotary_over_2_31_elements(gpu):
     x = torch.randn(2**15 + 77, 64, 8, 128, dtype=torch.bfloat16, device=gpu).transpose(1, 2)
     cos, sin = torch.randn(2, 64, 96, dtype=torch.bfloat16, device=gpu)
     assert_as_in_pieces(lambda x: rotary(x, cos, sin, width=96), [x])
+    assert_as_in_pieces(lambda x: rms_rotary(x, None, cos, sin, width=96), [x])
 
 
 @pytest.mark.parametrize(("features", "width"), [(8, 4096), (8, 4098), (6, 4098)])

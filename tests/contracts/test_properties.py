@@ -13,6 +13,7 @@ from bounds import (
     check_gelu_sum,
     check_layer_norm,
     check_rms_norm,
+    check_rms_rotary,
     check_rotary,
     check_welsch,
 )
@@ -190,6 +191,8 @@ def test_rotary(device, data, pairs, members):
     options = cos, sin, pairs, 2 * half if rest else None
     for x, result in zip((q, k), check_rotary([q, k], *options), strict=True):
         assert_fake_agrees(result, fused_ops.rotary, x, *options)
+    arguments = q, strided(data, [q.shape[-1]], dtype, device), cos, sin, 1e-3, 0.5, *options[2:]
+    assert_fake_agrees(check_rms_rotary(*arguments), fused_ops.rms_rotary, *arguments)
 
 
 @seeded

@@ -5,12 +5,12 @@ import itertools
 import oracle
 import pytest
 import torch
-from bounds import check_rotary
+from bounds import check_rms_rotary, check_rotary
 from helpers import FLOATS, assert_same, over_dtypes, significant_strides
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
-from fused_ops import reference, rotary, rotary_qk
+from fused_ops import reference, rms_rotary, rotary, rotary_qk
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -25,6 +25,20 @@ def test_quarter_turn(device, function, size):
     assert function(x[:4], cos, sin).tolist() == [-3, -4, 1, 2]
     assert function(x[:4], cos, sin, "adjacent").tolist() == [-2, 1, -4, 3]
     assert function(x, cos, sin, width=4).tolist() == [-3, -4, 1, 2, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("function", [rms_rotary, reference.rms_rotary])
+def test_norm_comes_before_the_turn(device, function):
+    x, weight = torch.tensor([[3.0, -3, 3, 3], [0, 1, 2, 3]], device=device)
+    cos, sin = torch.zeros(2, device=device), torch.ones(2, device=device)
+    assert_close(function(x, weight, cos, sin, 0.0, 1.0).tolist(), [-3.0, -4.0, 1.0, -2.0])
+
+
+def test_rms_rotary_gives_its_tables_their_gradients(device):
+    tensors = [
+        torch.randn(s, dtype=torch.float64, device=device) for s in [(3, 2, 8), 8, (2, 4), (2, 4)]
+    ]
+    assert torch.autograd.gradcheck(rms_rotary, [each.requires_grad_() for each in tensors])
 
 
 def test_each_sample_has_its_own_positions(device):
@@ -43,6 +57,7 @@ def test_every_mix_of_dtypes(device, pairs, features):
         q, k, cos = (torch.randn(3, features, dtype=dtype, device=device) for dtype in dtypes)
         check_rotary([q, k], cos, torch.randn_like(cos), pairs)
         check_rotary([q], cos[:, ::2], k[:, ::2], pairs)
+        check_rms_rotary(q, k[0], cos, torch.randn_like(cos), pairs=pairs)
 
 
 @over_pairs

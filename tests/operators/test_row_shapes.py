@@ -2,7 +2,13 @@
 
 import pytest
 import torch
-from bounds import check_add_rms_norm, check_layer_norm, check_rms_norm, check_rotary
+from bounds import (
+    check_add_rms_norm,
+    check_layer_norm,
+    check_rms_norm,
+    check_rms_rotary,
+    check_rotary,
+)
 from helpers import over_dtypes
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -51,3 +57,37 @@ def test_rotary_widths(device, dtype, pairs, features, width):
         cos, sin = torch.randn(2, 2, 1, 19, size, dtype=dtype, device=device)
         check_rotary([q, k], cos, sin, pairs, width)
         check_rotary([q.contiguous()], cos[0].float(), sin[0].float(), pairs, width)
+
+
+@over_dtypes()
+@pytest.mark.parametrize("pairs", ["halves", "adjacent"])
+@pytest.mark.parametrize(
+    ("features", "width"),
+    [
+        (16, None),
+        (48, None),
+        (128, None),
+        (512, None),
+        (256, 64),
+        (80, 32),
+        (16, 0),
+        (528, None),
+        (10, None),
+        (7, 2),
+    ],
+)
+def test_rms_rotary_widths(device, dtype, pairs, features, width):
+    turned = features if width is None else width
+    for heads, size in [(5, turned), (8, turned // 2), (1, turned), (0, turned)]:
+        projection = torch.randn(2, 19, heads + 1, features, dtype=dtype, device=device)
+        x, weight = projection.transpose(1, 2)[:, :heads], projection[0, 0, 0]
+        cos, sin = torch.randn(2, 2, 1, 19, size, dtype=dtype, device=device)
+        check_rms_rotary(x, weight, cos, sin, 1e-6, 0.0, pairs, width)
+        tables = cos[0].float(), sin[0].float()
+        check_rms_rotary(x.contiguous(), weight.float(), *tables, 0.0, 1.0, pairs, width)
+        check_rms_rotary(x, None, cos[0, 0, 0], sin[0, 0, 0], 0.5, 0.0, pairs, width)
+
+
+def test_more_heads_than_run_at_once(device):
+    x = torch.randn(3, 1001, 7, 64, dtype=torch.bfloat16, device=device).transpose(1, 2)
+    check_rms_rotary(x, x[0, 0, 0], x[:, :1], x[:, 1:2])

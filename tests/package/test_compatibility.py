@@ -54,7 +54,13 @@ SCHEMAS = [
     "Tensor? weight=None) -> Tensor",
     'gelu_sum.dims(Tensor x, int[]? dim, bool keepdim=False, str approximate="none") -> Tensor',
     "broadcast_mask.dim(Tensor x, Tensor mask, int src=0, int dim=0) -> Tensor",
-    # A warm Inductor cache calls these by name after an upgrade.
+    "rms_rotary(Tensor x, Tensor? weight, Tensor cos, Tensor sin, "
+    'float eps=9.9999999999999995e-07, float offset=0., str pairs="halves", int? width=None) '
+    "-> Tensor",
+    # A compiled package, such as AOTInductor's, may call these by name.
+    "_rms_rotary_backward(Tensor grad, Tensor x, Tensor? weight, Tensor cos, Tensor sin, "
+    "float eps, float offset, str pairs, int? width, bool needs_x, bool needs_weight) "
+    "-> (Tensor, Tensor)",
     "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
     "float offset) -> Tensor",
     "_act_mul_backward(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, "
@@ -64,7 +70,6 @@ SCHEMAS = [
     "bool needs_input, bool needs_target) -> (Tensor, Tensor)",
     "_gelu_sum_widened(Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
     "_gelu_sum_backward(Tensor grad, Tensor x, int dim, bool keepdim, str approximate) -> Tensor",
-    "_broadcast_mask_backward(Tensor grad, Tensor mask, int src) -> Tensor",
     "_welsch_loss_widened.tensor_beta(Tensor input, Tensor target, Tensor beta, str reduction, "
     "Tensor? weight) -> Tensor",
     "_welsch_loss_widened.weighted(Tensor input, Tensor target, float beta, str reduction, "
@@ -134,6 +139,7 @@ def test_every_operator_is_pinned():
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
     never_in_a_graph |= {
         "_experts_path",
+        "_rms_norm_training",
         "_linear_cross_entropy_chunk",
         "_reduce_loss_terms",
         "_restore_target_terms",
@@ -153,7 +159,6 @@ RELEASED_NAMES = {
     "fused_ops.welsch": "welsch_loss",
     # Pickles name these.
     "fused_ops._explain": "Explanation Path explain",
-    "fused_ops._library": "build_info",
     "fused_ops.patching._install": "restore",
 }
 
@@ -168,8 +173,15 @@ def test_report_pickled_by_the_first_release():
         b"ccopy_reg\n_reconstructor\n(cfused_ops.patching\nPatchReport\nc__builtin__\nobject\nNtR"
         b"(dVoperators\n(dVmlp\nVglu\nssVskipped\n(dsb."
     )
-    assert report == fused_ops.PatchReport({"mlp": "glu"}, {})
+    assert (report.operators, report.skipped) == ({"mlp": "glu"}, {})
     assert report.fusions == [fused_ops.Fusion("gate", "mlp", "glu")]
+
+
+def test_report_pickled_by_the_second_release():
+    report = pickle.loads((SAVED / "0.2.0" / "report.pickle").read_bytes())
+    assert report.fusions == [fused_ops.Fusion("gate", "0", "act_mul")]
+    assert report.operators == {"0": "gated_mlp"}
+    assert report.skipped == {"1": "it has no gate that fused_ops can compute"}
 
 
 LOADERS = {

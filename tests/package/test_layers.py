@@ -13,8 +13,12 @@ PYTHON = [
     "",  # The families.
     "reference",
     "nn",
+    "patching/_syntax",
     "patching/_tracing",
-    "patching/_patterns",
+    "patching/_fusing",
+    "patching/_integrations",
+    "patching/_rules",
+    "patching/_rewriting",
     "patching",
     "comparison",
     "__",

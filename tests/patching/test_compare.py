@@ -98,7 +98,7 @@ def test_reasons():
                 Block() for _ in range(5)
             )
             self.odd = block(act=nn.Mish()).float()
-            self.adapted.a = nn.Sequential(self.adapted.a)
+            self.adapted.a.register_forward_hook(lambda *_: None)
             self.hooked.act.register_forward_hook(lambda *_: None)
 
         def forward(self, x):

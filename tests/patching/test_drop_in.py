@@ -379,10 +379,10 @@ def test_required_argument_that_is_none(twins, x):
 
 def test_report_names_what_runs_now():
     model = nn.Sequential(Block(), Block(), Block())
-    model[1].a = nn.Sequential(model[1].a)
+    model[1].a = nn.Sequential(model[1].a, nn.Softsign())
     model[2].act.register_forward_hook(lambda *_: None)
     report = patch(model)
-    assert report.operators == dict.fromkeys("012", "gated_mlp")
+    assert report.operators == {"0": "gated_mlp", "1": "act_mul", "2": "gated_mlp"}
     operators = "gated_mlp", "act_mul", None
     assert report.fusions == [Fusion("gate", str(i), op) for i, op in enumerate(operators)]
     assert str(report).splitlines()[1:] == [
@@ -406,10 +406,18 @@ def test_generator_expression(twins, x):
 
 def test_reason_names_the_statement():
     def forward(s, x):
-        with torch.no_grad():
-            return s.act(s.a(x)) * s.b(x)
+        return s.act(s.a(x)) * s.b(x) * len(locals())
 
-    assert patch(block(forward)).skipped == {"": "forward has a `with` statement"}
+    assert patch(block(forward)).skipped == {"": "it has `locals`, which reaches its variables"}
+
+
+def test_gate_inside_a_with_statement(twins, x):
+    def forward(s, x):
+        with torch.no_grad():
+            product = s.act(s.a(x)) * s.b(x)
+        return s.out(product)
+
+    assert operators_in(lambda model: run(model, x), *twins(forward)) == {"linear_act_mul"}
 
 
 def test_only():

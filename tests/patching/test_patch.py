@@ -61,8 +61,9 @@ def test_patching_touches_no_state(original):
     original[0].a.register_forward_hook(lambda *_: pytest.fail("A child ran."))
     patch(original)
     assert_same((original.state_dict(), torch.get_rng_state()), (state, generator))
-    assert (repr(original), vars(original[0])) == (text, attributes)
+    assert (repr(original), vars(original[0]).keys() - attributes) == (text, {"_fused_ops_patch"})
     assert isinstance(original[0], Block)
+    assert str(type(original[0])) == str(Block)
     assert list(inspect.signature(original[0].forward).parameters) == ["x"]
 
 
@@ -102,7 +103,7 @@ def test_copies_are_patched_and_their_own(patched, original, duplicate):
 
 def test_pickles_name_only_this(patched):
     """Pickles of every release must keep loading."""
-    names = re.findall(rb"fused_ops.*\n.*", pickle.dumps(patched, protocol=0))
+    names = re.findall(rb"(?<=c)fused_ops.*\n.*", pickle.dumps(patched, protocol=0))
     assert names == [b"fused_ops.patching._install\nrestore"]
 
 
@@ -118,12 +119,12 @@ def test_weight_that_is_not_a_parameter(patched, original):
         bias = model[0].a.bias.detach()
         del model[0].a.bias
         model[0].a.bias = 2 * bias
-    assert operators_in_same_call(patched[0], original[0]) == {"act_mul"}
+    assert operators_in_same_call(patched[0], original[0]) == {"gated_mlp"}
 
 
 ATTACHMENTS = {
     "hook": lambda m, name: getattr(m, name).register_forward_hook(lambda _, a, result: 2 * result),
-    "wrapper": lambda m, name: setattr(m, name, nn.Sequential(getattr(m, name), Doubled())),
+    "wrapper": lambda m, name: setattr(m, name, nn.Sequential(getattr(m, name), nn.Softsign())),
     "parametrisation": lambda m, name: parametrize.register_parametrization(
         getattr(m, name), "weight", Doubled()
     ),

@@ -88,7 +88,8 @@ MODELS = {
         "linear_act_mul",
     ),
 }
-ROWS = {"rms_norm", "rotary_qk"}
+ROWS = {"rms_norm", "add_rms_norm", "rotary_qk"}
+NORMED = {"rms_norm", "add_rms_norm", "rms_rotary"}
 LOSS = "cross_entropy"
 
 
@@ -97,6 +98,10 @@ def build(kind="llama", **options):
     sizes = {"vocab_size": 64, "d_model": 32, "num_heads": 2} if kind == "t5" else DECODER
     config = transformers.AutoConfig.for_model(kind, **sizes, **own)
     return getattr(transformers, f"AutoModelFor{task}").from_config(config, **options)
+
+
+def gates_in(report):
+    return [fusion.module for fusion in report.fusions if fusion.kind == "gate"]
 
 
 def step(model):
@@ -127,9 +132,10 @@ def test_model(device, kind):
     original = build(kind).to(device).train()
     patched = copy.deepcopy(original)
     report = patch(patched)
-    assert (len(report.patched), report.skipped) == (2, {})
-    assert not report.refusals
-    others = {"t5": {"rms_norm"}, "modernbert": {"rotary_qk"}}.get(kind, ROWS)
+    assert (len(gates_in(report)), report.skipped) == (2, {})
+    others = {"t5": {"rms_norm"}, "modernbert": {"rotary_qk"}, "gemma3_text": NORMED}.get(
+        kind, ROWS
+    )
     assert operators_in_same_step(patched, original) == {MODELS[kind][2], LOSS, *others}
     for model in (patched, original):
         model.gradient_checkpointing_enable()
@@ -149,9 +155,9 @@ def test_compiles_whole(kind):
 
 def test_eager_experts_are_reported():
     report = patch(build("mixtral", experts_implementation="eager"))
-    assert not report.patched
-    assert all("inside a loop" in reason for reason in report.skipped.values())
-    assert len(patch(build("gpt_oss", experts_implementation="eager")).patched) == 2
+    assert not gates_in(report)
+    assert ["inside a loop" in reason for reason in report.skipped.values()] == [True] * 2
+    assert len(gates_in(patch(build("gpt_oss", experts_implementation="eager")))) == 2
 
 
 def test_t5_keeps_its_float32_output_layer(tmp_path):
@@ -193,7 +199,7 @@ def test_lora(patch_first):
     if patch_first:
         patch(patched)
     patched, original = adapt(patched), adapt(original)
-    assert len(patch(patched).patched) == 2
+    assert len(gates_in(patch(patched))) == 2
     assert operators_in_same_step(patched, original) == {"act_mul", LOSS, *ROWS}
     merged = [model.merge_and_unload().requires_grad_() for model in (patched, original)]
     assert operators_in_same_step(*merged) == {"gated_mlp", LOSS, *ROWS}
@@ -215,10 +221,10 @@ def test_offloading(tmp_path, patch_first):
     }
     accelerate.dispatch_model(model, places, offload_dir=tmp_path)
     assert "_old_forward" in vars(model.model.layers[1].mlp)
-    assert len(patch(model).patched) == 2
+    assert len(gates_in(patch(model))) == 2
     with CalledOperators() as called:
         assert_near([model(tokens).logits], [expected])
-    assert called.names == {"act_mul", *ROWS}  # accelerate wraps every layer.
+    assert called.names == {"act_mul", "rms_norm", "rotary_qk"}  # accelerate wraps every layer.
     unpatch(model)
     assert_same(model(tokens).logits, expected)
 
@@ -331,7 +337,7 @@ def test_generation_with_a_cache(device):
             assert_same(
                 model.generate(prompt.to(device), max_new_tokens=8, do_sample=False), expected
             )
-        assert called.names > ROWS
+        assert called.names > NORMED
 
 
 @pytest.mark.parametrize("hooked", ["forward", "backward"])

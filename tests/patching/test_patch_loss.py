@@ -99,9 +99,10 @@ LOSSES = {
     "module": lambda z, t: nn.CrossEntropyLoss(ignore_index=3)(z.view(-1, CLASSES), t.flatten()),
     "shifted": lambda z, t: flat_loss(z.float()[:, :-1], t[:, 1:], reduction="sum") / 7,
     "last rows": lambda z, t: flat_loss(z[..., -1, :], t[:, -1], label_smoothing=0.2),
-    "one example": lambda z, t: flat_loss(z[0, ...], t[0]) + flat_loss(z[1, :, :10], t[1]),
+    "one example": lambda z, t: flat_loss(z[1, :, :10], t[1]),
+    "idle ellipsis": lambda z, t: flat_loss(z[:, :, :10, ...], t),
+    "strided classes": lambda z, t: flat_loss(z[..., 1::2][..., 1:], t % 4),
     "each row": lambda z, t: flat_loss(z[1:], t[1:], reduction="none"),
-    "twice": lambda z, t: flat_loss(z, t) + flat_loss(z / 2, t.flip(0)),
 }
 
 
@@ -149,6 +150,7 @@ NOT_UNDERSTOOD = {
     "mul": {"after_head": lambda m, z: z * -2},
     "tanh": {"after_head": lambda m, z: z.tanh().tanh()},
     "add": {"after_head": lambda m, z: z.tanh() + m.offset},
+    "twice": {"criterion": lambda z, t: flat_loss(z, t) + flat_loss(z / 2, t.flip(0))},
     "zero_": {"criterion": halved_before_a_write},
     "transpose": {"criterion": lambda z, t: F.cross_entropy(z.transpose(1, 2), t)},
     "argmax": {"criterion": with_accuracy},
@@ -162,18 +164,20 @@ NOT_UNDERSTOOD = {
 @pytest.mark.parametrize("function", NOT_UNDERSTOOD)
 def test_anything_else_gets_the_logits(function):
     operators_in(Model(**NOT_UNDERSTOOD[function]), keep_logits=True)
-    reason = "it calls `" + ("" if function == "reshape" else f"{function}` on them")
-    operators_in(Model(**NOT_UNDERSTOOD[function]), False, reason)
+    operators_in(Model(**NOT_UNDERSTOOD[function]), False, "builds its logits, since")
 
 
-def test_write_before_a_function_is_an_error_not_a_wrong_gradient():
+def test_write_before_a_function():
     def criterion(logits, labels):
         logits.mul_(2)
         return Squares.apply(logits)
 
-    patch(model := Model(criterion=criterion))
-    with pytest.raises(RuntimeError, match="changes its logits in place"):
-        step(model)
+    for keep_logits in (True, False):
+        expected = step(model := Model(criterion=criterion))[0]
+        patch(model, keep_logits=keep_logits)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert_same(step(model)[0], expected)
 
 
 def test_stored_logits_keep_their_values():
@@ -184,7 +188,7 @@ def test_stored_logits_keep_their_values():
     model = Model(storing)
     expected = step(model)[0]["logits"].detach()
     patch(model, keep_logits=False)
-    with pytest.warns(UserWarning, match="Model builds its logits, since it stores them"):
+    with pytest.warns(UserWarning, match="Model builds its logits, since it does more with them"):
         step(model)
     with torch.no_grad():
         model.head.weight.zero_()
@@ -290,7 +294,7 @@ def test_logits_stay_in_evaluation_and_without_labels():
 def test_autocast(device):
     for criterion in (flat_loss, LOSSES["shifted"]):
         for keep_logits, operators in [(True, ALONE), (False, FUSED)]:
-            model = Model(UNDERSTOOD["BART"], criterion)
+            model = Model(UNDERSTOOD["Gemma 2"], criterion)
             with torch.autocast(device, torch.bfloat16):
                 found = operators_in(model, keep_logits, device=device, rtol=0.03, atol=0.05)
             assert found == operators

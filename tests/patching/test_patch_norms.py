@@ -69,7 +69,7 @@ FORMS = {
     "no_weight": (lambda s, x: unit(x.float(), s.eps).type_as(x), "rms_norm"),
     "no_cast": (lambda s, x: s.weight * x / (x.square().mean(-1, True) + 1e-5) ** 0.5, "rms_norm"),
     "with_bias": (lambda s, x: unit(x.float(), s.eps) * s.weight + s.bias, "rms_norm"),
-    "in_a_block": (lambda s, x: x + unit((x + x.sin()).float(), s.eps).type_as(x), "rms_norm"),
+    "in_a_block": (lambda s, x: x + unit((x + x.sin()).float(), s.eps).type_as(x), "add_rms_norm"),
     "centred": (centred, "layer_norm"),
     "with_var": (with_var, "layer_norm"),
 }
@@ -138,7 +138,7 @@ def test_reason():
             return F.normalize(x) * self.weight
 
     report = patch(OddRMSNorm())
-    assert (report.skipped, [each.kind for each in report.refusals]) == ({}, ["norm"])
+    assert [each.kind for each in report.refusals] == ["norm"]
     assert "1 skipped, since it has no norm that fused_ops can compute" in str(report)
 
 

@@ -70,6 +70,14 @@ def differs_by_device(s, x):
     return value * (F.relu(gate) if gate.device.type == "cpu" else F.gelu(gate))
 
 
+def optional_argument(s, x, scale=None):
+    packed = s.packed(x)
+    if scale is not None:
+        packed = packed * scale
+    value, gate = packed.chunk(2, -1)
+    return value * s.act(gate)
+
+
 def reuses_gate(s, x):
     gate = s.a(x)
     return s.out(s.act(gate) * s.b(x) + gate)
@@ -118,9 +126,9 @@ GATED = {
     "checks_its_input": (checks_its_input, {}, "linear_act_mul"),
     "casts_if_needed": (casts_if_needed, {}, "linear_act_mul"),
     "spares_apple_gpus": (spares_apple_gpus, {}, "linear_glu"),
-    "differs_by_device": (differs_by_device, {}, "act_mul"),
     "reuses_gate": (reuses_gate, {}, "act_mul"),
     "reuses_product": (reuses_product, {}, "linear_act_mul"),
+    "optional_argument": (optional_argument, {}, "linear_glu"),
 }
 
 
@@ -201,17 +209,11 @@ LOOK_ALIKES = {
     "intercepted": gated_by(Intercepted()),
     "learned": gated_by(Learned()),
     "straight_through": gated_by(StraightThrough()),
-    "random": gated_by(nn.Sequential(nn.SiLU(), nn.Dropout(0.5))),
     "squared": (lambda s, x: F.relu(s.a(x)).square() * s.b(x), {}),
     "clamped_after": (lambda s, x: s.act(s.a(x)).clamp(max=1e6) * s.b(x), {}),
     "mask": (lambda s, x: x * s.out(s.a(x)).sigmoid(), {}),
-    "python_random": (lambda s, x: s.act(s.a(x)) * s.b(x) * (random.random() < 2), {}),
-    "by_class": (lambda s, x: s.act(s.a(x)) * s.b(x) * len(s.__class__.__name__), {}),
-    "counts_calls": (counts_calls, {}),
+    "differs_by_device": (differs_by_device, {}),
     "without_grad": (without_grad, {}),
-    "catches": (catches, {}),
-    "by_identity": (by_identity, {}),
-    "by_environment": (by_environment, {}),
     "in_place_on_shared_gate": (in_place_on_shared_gate, {}),
     "writes_gate_between": (writes_gate_between, {}),
 }
@@ -225,6 +227,29 @@ def test_look_alike_is_skipped(name):
     report = patch(patched)
     assert (report.patched, list(report.skipped)) == ([], [""])
     assert operators_in_same_call(patched, original) == set()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda s, x: s.act(s.a(x)) * s.b(x) * (random.random() < 2),
+        lambda s, x: s.act(s.a(x)) * s.b(x) * len(s.__class__.__name__),
+        counts_calls,
+        catches,
+        by_identity,
+        by_environment,
+    ],
+)
+def test_code_around_the_gate_stays_as_it_is(forward):
+    patch(patched := copy.deepcopy(original := block(forward)))
+    for _ in range(2):
+        assert operators_in_same_call(patched, original) == {"linear_act_mul"}
+
+
+def test_dropout_inside_the_activation():
+    patch(patched := copy.deepcopy(original := block(act=nn.Sequential(nn.SiLU(), nn.Dropout()))))
+    assert not operators_in_same_call(patched, original)
+    assert operators_in_same_call(patched.eval(), original.eval()) == {"gated_mlp"}
 
 
 def test_input_written_between_the_projections():
@@ -259,27 +284,33 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_later_change_brings_back_the_original(change):
+@pytest.mark.parametrize("name", CHANGES)
+def test_later_change_keeps_its_effect(name):
     original = block(optional_norm, act=nn.GELU())
     patched = copy.deepcopy(original)
     patch(patched)
     assert operators_in_same_call(patched, original)
-    change(original), change(patched)
-    assert not operators_in_same_call(patched, original)
+    CHANGES[name](original), CHANGES[name](patched)
+    assert bool(operators_in_same_call(patched, original)) == ("activation" not in name)
 
 
 def test_global_and_enclosed_variables(monkeypatch):
-    factor = 1.0
-    original = block(lambda s, x: optional_norm(s, x) * factor)
-    patched = copy.deepcopy(original)
-    patch(patched)
-    factor = 2.0
-    assert not operators_in_same_call(patched, original)
-    factor = 1.0
-    assert operators_in_same_call(patched, original)
+    slope = 1.702
+
+    def forward(s, x):
+        gate = s.a(x)
+        return gate * torch.sigmoid(slope * gate * SCALE) * s.b(x)
+
+    def runs_quick_gelu():
+        return operators_in_same_call(patched, original) == {"linear_act_mul"}
+
+    patch(patched := copy.deepcopy(original := block(forward)))
+    slope = 2.0
+    assert not runs_quick_gelu()
+    slope = 1.702
+    assert runs_quick_gelu()
     monkeypatch.setitem(globals(), "SCALE", 3.0)
-    assert not operators_in_same_call(patched, original)
+    assert not runs_quick_gelu()
 
 
 def test_forward_replaced_on_the_class():
@@ -305,7 +336,9 @@ def test_scripted_child_might_change_state():
 
     module = block(forward)
     module.a, module.uses_silu = torch.jit.script(module.a), True
-    assert patch(module).skipped == {"": "it reads `uses_silu` after a call that might change it"}
+    assert patch(module).operators == {"": "act_mul"}
+    module.uses_silu, x = False, torch.randn(3, 8, dtype=torch.float64)
+    torch.testing.assert_close(module(x), forward(module, x))
 
 
 def test_both_modes_and_both_sides_of_a_branch():
@@ -371,7 +404,7 @@ def test_compiles_whole(name):
     assert f"fused_ops.{operator}." in str(graphs[0].graph)
 
 
-def test_spread_sizes_go_only_straight_into_a_view():
+def test_spread_sizes():
     def straight(s, x):
         return s.out(s.act(s.a(x)) * s.b(x)).view(*x.shape[:-1], 2, 4)
 
@@ -382,6 +415,6 @@ def test_spread_sizes_go_only_straight_into_a_view():
     def bound(s, x):
         return s.out(s.act(s.a(x)) * s.b(x)) * (lambda a, b, c=7: b)(*x.shape[:-1], 2)
 
-    for forward, operators in ((straight, {"gated_mlp"}), (indexed, set()), (bound, set())):
+    for forward in (straight, indexed, bound):
         patch(patched := copy.deepcopy(original := block(forward)))
-        assert operators_in_same_call(patched, original) == operators
+        assert operators_in_same_call(patched, original) == {"gated_mlp"}

@@ -34,6 +34,16 @@ def by_halves(x, cos, sin):
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
+def evens_first(x, cos, sin):
+    first, second = x[..., 0::2], x[..., 1::2]
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
+
+
+def partial_by_table(x, cos, sin):
+    width = cos.shape[-1]
+    return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], -1)
+
+
 def rotate_both(q, k, cos, sin):
     return rotate(q, cos, sin), rotate(k, cos, sin)
 
@@ -65,6 +75,9 @@ FORMS = {
     "widened": (lambda x, cos, sin: rotate(x.float(), cos, sin).to(x.dtype), 8),
     "by_halves": (by_halves, 4),
     "tables_first": (lambda x, cos, sin: sin * turn(x) + cos * x, 8),
+    "other_sign": (lambda x, cos, sin: x * cos - turn(x) * sin, 8),
+    "evens_first": (evens_first, 4),
+    "partial_by_table": (partial_by_table, 4),
     "partial": (lambda x, *t: torch.cat([rotate(x[..., :4], *t), x[..., 4:]], -1), 4),
 }
 
@@ -78,10 +91,8 @@ def test_same_values_dtypes_and_layouts(device, form):
         tables = torch.randn(2, 5, size, dtype=dtype, device=device)
         tolerance = 1e-5 if min(x_dtype.itemsize, dtype.itemsize) > 2 else 2e-2
         ran |= operators_in_same_call(*models, x, *tables, tolerance=tolerance)
-        assert operators_in_same_call(*models, x.contiguous(), *tables, tolerance=tolerance) or (
-            form == "partial"
-        )
-    assert ran == (set() if form == "tables_first" else {"rotary"})
+        assert operators_in_same_call(*models, x.contiguous(), *tables, tolerance=tolerance)
+    assert ran == {"rotary"}
 
     # Every order of dimensions, with every way for the tables to broadcast.
     for shape in [(2, 3, 5), (2, 1, 5), (1, 3, 1)]:
@@ -94,7 +105,6 @@ def test_same_values_dtypes_and_layouts(device, form):
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda x, cos, sin: x * cos - turn(x) * sin,
         lambda x, cos, sin: x * cos + torch.cat(x.chunk(2, -1)[::-1], -1) * sin,
         lambda x, cos, sin: x * cos + turn(x.detach()) * sin,
         lambda x, cos, sin: x * cos + turn(x.flip(0)) * sin,
@@ -204,3 +214,17 @@ def test_frozen_key_needs_no_gradient():
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rotation_by_complex_numbers(device, dtype):
+    def forward(x, cos, sin):
+        pairs = torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * cos[:, None]).flatten(3).type_as(x)
+
+    x = torch.randn(2, 5, 3, 8, dtype=dtype, device=device)
+    table = torch.randn(5, 4, dtype=torch.complex64, device=device)
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
+    assert operators_in_same_call(*twins(forward), x, table, None, tolerance=tolerance) == {
+        "rotary"
+    }

@@ -153,6 +153,18 @@ def check_rotary(tensors, cos, sin, pairs="halves", width=None):
     return results
 
 
+def check_rms_rotary(x, weight, cos, sin, eps=1e-6, offset=0.0, pairs="halves", width=None):
+    x, weight = _leaves(x, weight)
+    result = fused_ops.rms_rotary(x, weight, cos, sin, eps, offset, pairs, width)
+    assert result.dtype == x.dtype
+    result.backward(grad := torch.randn_like(result))
+    exact = oracle.rms_rotary(x, weight, cos, sin, grad, eps, offset, pairs, width)
+    oracle.assert_within_bound(result, exact[0])
+    oracle.assert_within_bound(x.grad, exact[1])
+    _assert_sum(weight, exact[2], x.dtype)
+    return result
+
+
 def check_cross_entropy(logits, target, ignore_index=-100, reduction="mean", *options):
     """`options` are the label smoothing, the soft cap and the z-loss."""
     result, grad, (logits_grad,) = _run(

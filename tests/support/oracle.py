@@ -164,6 +164,24 @@ def rotary(x, cos, sin, grad, pairs, width):
     )
 
 
+def rms_rotary(x, weight, cos, sin, grad, epsilon, offset, pairs, width):
+    """The result, the input's gradient and the terms of the weight's, with both steps' slacks."""
+    tolerance = 1e-12 if x.dtype == torch.float64 else 4 * 2.0**-24
+
+    def turned(values, which):
+        """Also the sum of the magnitudes of each element's two terms."""
+        exact = rotary(values.double(), cos, sin, values.double(), pairs, width)[which]
+        return exact.value, torch.maximum((exact.slack - 1e-35) / 1e-12, exact.value.abs())
+
+    unit = norm(x, weight, None, grad, epsilon, offset)[0]
+    (result, size), (pulled, pull) = turned(unit.value, 0), turned(grad, 1)
+    values, sizes = (norm(x, weight, None, g, epsilon, offset)[1:3] for g in (pulled, pull))
+    return (
+        Exact(result, tolerance * size + turned(unit.slack, 0)[1]),
+        *(Exact(each.value, 1.125 * size.slack) for each, size in zip(values, sizes, strict=True)),
+    )
+
+
 def finite_values(dtype, device):
     """Every finite 16-bit value; for wider types, a dense sweep and a sample of all magnitudes."""
     if dtype.itemsize == 2:

@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import itertools
+import linecache
 import re
 import types
 from collections import defaultdict
@@ -101,7 +102,8 @@ def sweep_norms():
 def caller_of(module):
     """A module whose forward looks the function up as the attention layers do."""
     source = f"def forward(self, *args, **kwargs): return {ROTARY}(*args, **kwargs)"
-    code = compile(source, "caller", "exec").co_consts[0]
+    linecache.cache["<caller>"] = len(source), None, [source], "<caller>"
+    code = compile(source, "<caller>", "exec").co_consts[0]
     return type(
         module.__name__, (nn.Module,), {"forward": types.FunctionType(code, vars(module))}
     )()

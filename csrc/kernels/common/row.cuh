@@ -7,14 +7,13 @@
 
 namespace fused_ops::cuda {
 
-constexpr int kRowOperands = 4;
 constexpr int kMostReduced = 4;  // Values in one reduction.
 
-template <class R>
+template <class R, int kOperands>
 struct RowWork {
-  Floats<R> operands[kRowOperands];
-  int64_t column_strides[kRowOperands];
-  Indexer<uint64_t, kRowOperands> starts;
+  Floats<R> operands[kOperands];
+  int64_t column_strides[kOperands];
+  Indexer<uint64_t, kOperands> starts;
   int64_t rows;
   int columns;
 
@@ -62,14 +61,16 @@ __device__ __forceinline__ void forget_values(Array<Pack<T, kWidth>, kPacks>& he
 //
 // With kHasEdges, rows need only be misaligned alike in all tensors. Packs then start at the first
 // aligned element, and what they leave out at both ends goes through for_each_edge().
-template <class R, int kWidth, int kPacks, bool kHasEdges = false>
+template <class R, int kOperands, int kWidth, int kPacks, bool kHasEdges = false>
 class Row {
  public:
+  using Work = RowWork<R, kOperands>;
+
   template <class T>
   using Held = Array<Pack<T, kWidth>, kPacks>;
 
   // `turn` counts the block's reductions so far.
-  __device__ __forceinline__ Row(const RowWork<R>& work, int64_t index, int turn = 0)
+  __device__ __forceinline__ Row(const Work& work, int64_t index, int turn = 0)
       : work_(work), index_(index), starts_(work.starts.locate(index)), first_turn_(turn) {
     if constexpr (kHasEdges) {
       const auto first = reinterpret_cast<uintptr_t>(work.operands[0].data) / (kPackBytes / kWidth);
@@ -246,9 +247,9 @@ class Row {
     return combine_lanes(warp < warps ? own[warp] : neutral, 1, warps, combine);
   }
 
-  const RowWork<R>& work_;
+  const Work& work_;
   int64_t index_;
-  Array<uint64_t, kRowOperands> starts_;
+  Array<uint64_t, kOperands> starts_;
   int first_turn_, reductions_ = 0, skipped_ = 0;
 };
 

@@ -63,7 +63,7 @@ __device__ __forceinline__ void store_column_sums(
 // With column sums, a block stays for many rows, and loads each while it works on the one before.
 template <RowOperation Op>
 __global__ __launch_bounds__(Op::kMostThreads, 1) void row_kernel(
-    const Op op, const __grid_constant__ RowWork<typename Op::R> work,
+    const Op op, const __grid_constant__ typename Op::Row::Work work,
     const ForColumnSums<typename Op::R*, Op> column_partials) {
   int64_t index = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   RowOf<Op> first(work, index);
@@ -97,11 +97,11 @@ void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
                   const ForColumnSums<Buffer, Op>& totals = {}) {
   using R = typename Op::R;
   const int64_t columns = rows.axes[0].size;
-  RowWork<R> work{.starts = {Axes(rows.axes.begin() + 1, rows.axes.end()), 1},
-                  .rows = row_count(rows),
-                  .columns = int(columns)};
-  std::copy_n(rows.operands.begin(), kRowOperands, work.operands);
-  std::copy_n(rows.axes[0].strides.begin(), kRowOperands, work.column_strides);
+  typename Op::Row::Work work{.starts = {Axes(rows.axes.begin() + 1, rows.axes.end()), 1},
+                              .rows = row_count(rows),
+                              .columns = int(columns)};
+  std::copy_n(rows.operands.begin(), std::size(work.operands), work.operands);
+  std::copy_n(rows.axes[0].strides.begin(), std::size(work.operands), work.column_strides);
 
   const RowShape shape{work.rows, ceil_div(columns, Op::kWidth), Op::kPacks, Op::kUsualThreads,
                        Op::kMostThreads};

@@ -65,17 +65,23 @@ def narrowed(args: Sequence[Any], device: str) -> list[Any]:
     if not is_enabled(device):
         return list(args)
     dtype = torch.get_autocast_dtype(device)
+    return [_cast(arg, dtype) if _is_eligible(arg, device) else arg for arg in args]
 
-    def is_eligible(arg: Any) -> bool:
-        is_float = isinstance(arg, Tensor) and arg.is_floating_point()
-        return is_float and arg.dtype != torch.float64 and arg.device.type == device
 
-    return [_cast(arg, dtype) if is_eligible(arg) else arg for arg in args]
+def narrowed_dtype(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    is_cast = is_enabled(device) and _is_eligible(tensor, device)
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+
+
+def _is_eligible(arg: Any, device: str) -> bool:
+    is_float = isinstance(arg, Tensor) and arg.is_floating_point()
+    return is_float and arg.dtype != torch.float64 and arg.device.type == device
 
 
 def narrowed_arguments(operator: Operator, args: Sequence[Any], device: str) -> list[Any]:
     pairs = zip(operator.schema.names, args, strict=False)
-    return [a if name in operator.keeps_dtype else narrowed([a], device)[0] for name, a in pairs]
+    return [narrowed([a], device)[0] if operator.is_cast_by_autocast(n) else a for n, a in pairs]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

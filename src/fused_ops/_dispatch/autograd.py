@@ -1,12 +1,14 @@
 """How a call meets autograd. `torch.library.register_autograd` is slow, and breaks `jvp`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from fused_ops._dispatch.operator import Operator
-from fused_ops._dispatch.recording import Call, recorder
+from fused_ops._dispatch.autocast import narrowed_arguments
+from fused_ops._dispatch.operator import Call, Operator
+from fused_ops._dispatch.recording import recorder
 from fused_ops._dispatch.tensor_options import refuse_trained
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.torch_private import (
@@ -14,7 +16,7 @@ from fused_ops._runtime.torch_private import (
     below_autograd,
     has_tangent,
     in_func_transform,
-    is_recomputation_selective,
+    is_any_autocast_enabled,
 )
 
 _PLAIN_TENSORS = {Tensor, torch.nn.Parameter, type(None)}
@@ -26,29 +28,18 @@ class Autograd:
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
-        self._record = recorder(operator)
+        self._record = operator.around_recording(recorder(operator))
         self._run = private.operator(operator.full_name)
 
     def kernel(self) -> Call:
         """For the dispatcher's Autograd key."""
         operator, record, run = self.operator, self._record, self._run
         rules, defaults = operator.subclass_rules, operator.schema.defaults
-        reference, unfused = operator.with_defaults(operator.checked_reference), operator.unfused
-        warn = operator.warn
+        reference = operator.with_defaults(operator.checked_reference)
 
         def kernel(*args: Any) -> Any:
-            if warn:
-                warn(*args)
             if in_func_transform() or has_tangent(args):
                 return reference(*args)
-            if (
-                unfused
-                and is_recomputation_selective()
-                and rules.keys().isdisjoint(map(type, args))
-            ):
-                args += defaults[len(args) :]
-                operator.check(*args)
-                return unfused(*args)
             try:
                 if not (any_requires_grad(*args) and is_grad_enabled()):
                     with below_autograd():
@@ -68,8 +59,8 @@ class Autograd:
         """Does what `kernel` would for the ordinary call, without the dispatcher's detour."""
         operator, record, run = self.operator, self._record, self._run
         is_compiling, is_ordinary = torch.compiler.is_dynamo_compiling, private.is_ordinary_call
-        records_unobserved, warn = private.records_unobserved, operator.warn
-        schema = operator.schema
+        records_unobserved, schema = private.records_unobserved, operator.schema
+        has_autocast_rule = operator.casts_like_linear or bool(operator.widens_on)
         plain: set[tuple[type, ...]] = set()
 
         def are_plain(types: tuple[type, ...]) -> bool:
@@ -80,6 +71,12 @@ class Autograd:
                 plain.add(types)
             return types in plain
 
+        def directly(args: Sequence[Any]) -> Any:
+            if is_grad_enabled() and any_requires_grad(*args):
+                return record(*args) if records_unobserved() else otherwise(*args)
+            with below_autograd():
+                return run(*args)
+
         def call(*args: Any) -> Any:
             if is_compiling():
                 refuse_trained(operator, args)
@@ -88,14 +85,14 @@ class Autograd:
                 if (types := (*map(type, args),)) not in plain and not are_plain(types):
                     refuse_trained(operator, args)
                     return otherwise(*args)
-                if warn:  # On every path, since inference mode skips `kernel`.
-                    warn(*args)
-                if is_ordinary():
-                    if not (is_grad_enabled() and any_requires_grad(*args)):
-                        with below_autograd():
-                            return run(*args)
-                    if records_unobserved():
-                        return record(*args)
+                if not is_ordinary():
+                    return otherwise(*args)
+                if not (has_autocast_rule and is_any_autocast_enabled()):
+                    return directly(args)
+                if operator.casts_like_linear:
+                    cast = narrowed_arguments(operator, args, args[0].device.type)
+                    with private.without_autocast():
+                        return directly(cast)
                 return otherwise(*args)
             except (AttributeError, RuntimeError, TypeError) as error:
                 operator.check_types(*args)  # Only now, since it takes microseconds.

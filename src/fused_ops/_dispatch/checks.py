@@ -6,7 +6,7 @@ from typing import Any, NoReturn, SupportsFloat, SupportsIndex
 import torch
 from torch import Tensor
 
-from fused_ops._dispatch.layout import holds
+from fused_ops._dispatch.layout import is_known_true
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 WIDEST_ROW = 2**24
@@ -74,7 +74,7 @@ class Checks:
             self.fail(f"{name} must be one of {listed}, but got '{value}'")
 
     def index(self, name: str, index: int, count: int) -> None:
-        if holds(index < -count) or holds(index >= count):
+        if is_known_true(index < -count) or is_known_true(index >= count):
             self.fail(f"{name} must be in [{-count}, {count - 1}], but got {index}", IndexError)
 
     def dense(self, name: str, tensor: Tensor) -> None:
@@ -97,13 +97,15 @@ class Checks:
             self.fail(f"{name} must be int64 or int32, but got {tensor.dtype}")
 
     def shape(self, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-        differs = (holds(a != b) for a, b in zip(tensor.shape, shape, strict=False))
+        differs = (is_known_true(a != b) for a, b in zip(tensor.shape, shape, strict=False))
         if tensor.dim() != len(shape) or any(differs):
             self.fail(f"{name} must have shape {list(shape)}, but got {list(tensor.shape)}")
 
     def broadcasts_to(self, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-        if tensor.dim() > len(shape) or any(holds(m != n) and holds(m != 1) for m, n in sizes):
+        if tensor.dim() > len(shape) or any(
+            is_known_true(m != n) and is_known_true(m != 1) for m, n in sizes
+        ):
             self.fail(f"{name} must broadcast to shape {list(shape)}, but got {list(tensor.shape)}")
 
     def has_dimensions(self, name: str, tensor: Tensor) -> None:
@@ -114,7 +116,7 @@ class Checks:
         """For a tensor whose rows a kernel takes whole."""
         self.floating(name, tensor)
         self.has_dimensions(name, tensor)
-        if holds(tensor.shape[-1] > WIDEST_ROW):
+        if is_known_true(tensor.shape[-1] > WIDEST_ROW):
             self.fail(f"{name} must have at most {WIDEST_ROW} features, but got {tensor.shape[-1]}")
 
     def same_device(self, name: str, tensor: Tensor, model_name: str, model: Tensor) -> None:
@@ -133,7 +135,7 @@ class Checks:
     ) -> None:
         """An `nn.Linear`'s parameters."""
         self.like_x(f"{prefix}weight", weight, x)
-        if weight.dim() != 2 or holds(weight.shape[1] != inputs):
+        if weight.dim() != 2 or is_known_true(weight.shape[1] != inputs):
             shapes = f"[out_features, {inputs}], but got {list(weight.shape)}"
             self.fail(f"{prefix}weight must have shape {shapes}")
         if bias is not None:
@@ -149,6 +151,6 @@ class Checks:
         if len(set(devices)) > 1:
             self.fail(f"{both} must be on one device, but got {first.device} and {second.device}")
         for a, b in zip(reversed(first.shape), reversed(second.shape), strict=False):
-            if holds(a != b) and holds(a != 1) and holds(b != 1):
+            if is_known_true(a != b) and is_known_true(a != 1) and is_known_true(b != 1):
                 shapes = f"{list(first.shape)} and {list(second.shape)}"
                 self.fail(f"{both} must broadcast together, but got shapes {shapes}")

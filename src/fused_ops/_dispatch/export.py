@@ -54,7 +54,6 @@ def _laid_out_like(result: Tensor, fake: Tensor) -> Any:
 def register_for_onnx(operator: Operator) -> None:
     """One exporter uses torch.jit.trace. The other makes an exported program functional."""
     op = operator.overload
-    add_to_trace = torch.library.get_kernel(op, private.TRACER_KEY).call_boxed
 
     @operator.with_defaults
     def portable(*args: Any) -> Any:
@@ -72,5 +71,9 @@ def register_for_onnx(operator: Operator) -> None:
         with mode:
             return portable(*args)
 
-    LIBRARY.impl(op, traced, "Tracer", with_keyset=True)
-    torch.library.register_torch_dispatch(op, private.FunctionalTensorMode, functional, lib=LIBRARY)
+    # Without one of these names, that exporter reports that it does not know the operator.
+    if private.TRACER_KEY is not None:
+        add_to_trace = torch.library.get_kernel(op, private.TRACER_KEY).call_boxed
+        LIBRARY.impl(op, traced, "Tracer", with_keyset=True)
+    if mode := private.FunctionalTensorMode:
+        torch.library.register_torch_dispatch(op, mode, functional, lib=LIBRARY)

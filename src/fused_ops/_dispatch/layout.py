@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def holds(condition: bool | torch.SymBool) -> bool:
+def is_known_true(condition: bool | torch.SymBool) -> bool:
     """The condition, or False where it depends on data that tracing cannot see."""
     if not isinstance(condition, torch.SymBool):  # torch.jit.trace makes it a tensor.
         return bool(condition)
@@ -17,7 +17,7 @@ def holds(condition: bool | torch.SymBool) -> bool:
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
-    return len(a) == len(b) and all(holds(m == n) for m, n in zip(a, b, strict=True))
+    return len(a) == len(b) and all(is_known_true(m == n) for m, n in zip(a, b, strict=True))
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -26,7 +26,9 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def _is_smaller(a: int, b: int) -> bool:
     # The second test decides strides such as 1 against an unknown row length.
-    return holds(a < b) or (holds(a != 0) and holds(b % a == 0) and not holds(b <= a))
+    return is_known_true(a < b) or (
+        is_known_true(a != 0) and is_known_true(b % a == 0) and not is_known_true(b <= a)
+    )
 
 
 def dense_strides(
@@ -35,7 +37,10 @@ def dense_strides(
     """Orders dimensions as the first model, a shape with its strides, that is not broadcast."""
     inner_first = list(reversed(range(len(shape))))
     for sizes, steps in models:
-        repeats = (holds(s == 0) and not holds(n == 1) for n, s in zip(sizes, steps, strict=True))
+        repeats = (
+            is_known_true(s == 0) and not is_known_true(n == 1)
+            for n, s in zip(sizes, steps, strict=True)
+        )
         if not same_shape(sizes, shape) or any(repeats):
             continue
         for i in range(1, len(shape)):

@@ -1,5 +1,6 @@
 """Finds out what really runs. A mode would change that, so it asks the profiler."""
 
+import re
 from collections import defaultdict
 from itertools import accumulate
 from typing import Any
@@ -11,7 +12,7 @@ from fused_ops._dispatch.operator import OPERATORS
 _PREFIX = "fused_ops::"
 
 
-def _holds(outer: Any, inner: Any) -> bool:
+def _encloses(outer: Any, inner: Any) -> bool:
     return bool(
         outer.start_thread_id() == inner.start_thread_id()
         and outer.start_ns() < inner.start_ns() < outer.end_ns()
@@ -39,7 +40,7 @@ class Observer:
             self._by_name[event.name()].append(event)
             if event.name().startswith((_PREFIX, "autograd::engine")):
                 outer = [other for other in outer if other.end_ns() > event.start_ns()]
-                if not any(_holds(other, event) for other in outer):
+                if not any(_encloses(other, event) for other in outer):
                     self._calls.append(event)
                 outer.append(event)
 
@@ -49,8 +50,9 @@ class Observer:
         With a label, only the calls inside a `record_function` of that name.
         """
         ranges = self._by_name[label or ""]
-        calls = (c for c in self._calls if not label or any(_holds(r, c) for r in ranges))
-        return [name for call in calls if (name := call.name().removeprefix(_PREFIX)) in OPERATORS]
+        calls = (c for c in self._calls if not label or any(_encloses(r, c) for r in ranges))
+        names = (re.sub(r"^_(\w+)_training$", r"\1", c.name().removeprefix(_PREFIX)) for c in calls)
+        return [name for name in names if name in OPERATORS]
 
     def has_entered(self, label: str) -> bool:
         return bool(self._by_name[label])

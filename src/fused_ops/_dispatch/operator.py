@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.checks import Checks
+from fused_ops._dispatch.layout import empty_like
 from fused_ops._dispatch.samples import Sample
-from fused_ops._dispatch.sharding import Rule
+from fused_ops._dispatch.sharding import Rule, aligned_rows
 from fused_ops._runtime import torch_private as private
 
+Call = Callable[..., Any]
 Named = SimpleNamespace
 """Has an attribute for each parameter, as in `needs.weight` and `in_dims.x`."""
 Gradients = Mapping[str, Tensor | None]
@@ -32,30 +34,20 @@ class Operator(ABC):
     """Calls for the self-check and the contract tests."""
     widens_on: Iterable[str] = ()
     """The devices on which autocast makes it return float32, by calling `_<name>_widened`."""
-    narrows = False
+    casts_like_linear = False
     """Whether autocast casts its arguments, as for `F.linear`."""
-    keeps_dtype: Sequence[str] = ()
-    """Those that it leaves alone even so."""
     intermediates: Sequence[str] = ()
     """What `_<name>_training` returns after the results. The backward gets them after `args`."""
     training: Callable[..., tuple[Tensor, ...]] | None = None
-    """A method of `needs` and the arguments, in place of that operator."""
+    """A method of `needs` and the arguments, which runs in place of `_<name>_training`."""
     saved_results: Sequence[str] = ()
     """Names for the last results, if the backward uses them. It gets them as intermediates."""
     takes_missing_grads = False
     """Whether `grad` may hold None for a result that nothing used, and not zeros."""
-    saves_less: Callable[..., tuple[str, ...] | None] | None = None
-    """A method of `needs` and the arguments, which may name fewer tensors than `saves`."""
+    saving_copy: Call | None = None
+    """A call like the operator's, for training, after which the first tensor may be overwritten."""
     flops: Callable[..., int] | None = None
-    """With matrix products inside: a method that counts their floating-point operations."""
-    unfused: Callable[..., Any] | None = None
-    """And one that leaves them to PyTorch, so that a checkpoint's policy can keep their results."""
-    before_last_layer: Callable[..., Any] | None = None
-    """If it ends in a linear layer: one that gives that as a `partial`, then the intermediates."""
-    prepared: Callable[..., tuple[Any, ...]] | None = None
-    """With intermediates: one that gives other arguments for the same result, before autograd."""
-    warn: Callable[..., None] | None = None
-    """A method that sees each call's tensors before `check`, and may warn of a likely mistake."""
+    """A method that counts the floating-point operations of its matrix products, if it has any."""
 
     def __init__(self, full_name: str) -> None:
         """`full_name` may end in an overload's, as in "gelu_sum.dims"."""
@@ -72,9 +64,9 @@ class Operator(ABC):
     def check(self, *args: Any, **kwargs: Any) -> None:
         """Raises what csrc/ops would. The other methods get only arguments that have passed."""
 
-    @abstractmethod
     def fake(self, *args: Any, **kwargs: Any) -> Any:
-        """An empty tensor with the result's shape, dtype and strides."""
+        """An empty tensor with the result's shape, dtype and strides, by default `reference`'s."""
+        return map_results(torch.empty_like, self.reference(*args))
 
     def fake_intermediates(self, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
         return ()
@@ -102,13 +94,25 @@ class Operator(ABC):
         grads = as_tuple(grad)[: self.schema.results]
         return differentiate(self.reference, needs, grads, **vars(named))
 
-    @abstractmethod
     def batched(self, in_dims: Named, *args: Any, **kwargs: Any) -> Any:
-        """The result under vmap, with the batch as its first dimension."""
+        """The result under vmap, with the batch first. By default no kernel runs."""
+        return torch.vmap(self.reference, tuple(vars(in_dims).values()))(*args)
 
     @abstractmethod
     def sharding(self, *args: Any, **kwargs: Any) -> Rule:
         """The dimensions along which the work can be split."""
+
+    def is_cast_by_autocast(self, name: str) -> bool:
+        """With `casts_like_linear`, whether the parameter of that name is among those cast."""
+        return True
+
+    def around_kernel(self, call: Call) -> Call:
+        """Lets a family step in where the dispatcher reaches autograd, but not the short path."""
+        return call
+
+    def around_recording(self, record: Call) -> Call:
+        """Lets a family step in where a call is recorded for the backward."""
+        return record
 
     def check_types(self, *args: Any) -> None:
         self.checks.types(self.schema.types, dict(zip(self.schema.names, args, strict=True)))
@@ -127,6 +131,25 @@ class Operator(ABC):
         return lambda *args: function(*args, *defaults[len(args) :])
 
 
+class RowOperator(Operator):
+    """One that works on whole rows: the last dimension of its first tensor, whose layout it keeps.
+
+    Its other tensors are rows too, which broadcast, or vectors that all rows share.
+    """
+
+    def fake(self, x: Tensor, *others: Any) -> Any:
+        return empty_like(x)
+
+    def sharding(self, *args: Any) -> Rule:
+        given = {name: getattr(self.named(args), name) for name in self.schema.tensors}
+        leading = torch.broadcast_shapes(*(t.shape[:-1] for t in given.values() if t is not None))
+        labels = {
+            name: [None] if tensor is None else aligned_rows(tensor, (*leading, 0))
+            for name, tensor in given.items()
+        }
+        return Rule(labels, [[*range(len(leading)), None]] * self.schema.results)
+
+
 def differentiate(
     formula: Callable[..., Any], needs: Named, grad: Any, /, **arguments: Any
 ) -> dict[str, Tensor]:
@@ -143,7 +166,7 @@ def differentiate(
 
 
 def anywhere_like(tensor: Tensor) -> Tensor:
-    """Stands in for an argument that was not saved, since the operator is linear in it."""
+    """Takes the place of an argument that was not saved, since the operator is linear in it."""
     anywhere = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     anywhere.requires_grad = True  # torch.func forbids requires_grad_().
     return anywhere

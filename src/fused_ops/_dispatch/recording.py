@@ -12,20 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from fused_ops._dispatch.operator import Named, Operator
+from fused_ops._dispatch.operator import Call, Named, Operator
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.library import has_kernels, warn_if_built_without
 from fused_ops._runtime.torch_private import (
     below_autograd,
-    count_dispatch_modes,
     has_tangent,
     in_func_transform,
     is_any_autocast_enabled,
     is_batched,
-    saved_tensor_hooks,
 )
 
-Call = Callable[..., Any]
 Picker = Callable[[tuple[Any, ...]], tuple[Any, ...]]
 
 
@@ -39,66 +36,33 @@ def _picker(positions: Sequence[int]) -> Picker:
 def recorder(operator: Operator) -> Call:
     """Runs the operator on all of its arguments, and records that for the backward."""
     if not operator.intermediates:
-        return _apply(operator.name, *_passes(operator, private.operator(operator.full_name)))
+        return function_of(
+            operator.name, *passes_of(operator, private.operator(operator.full_name))
+        )
     kernel = operator.training or private.operator(f"_{operator.name}_training")
-    apply, count = _apply(operator.name, *_passes(operator, kernel)), operator.schema.results
+    apply, count = function_of(operator.name, *passes_of(operator, kernel)), operator.schema.results
     results = itemgetter(0 if count == 1 else slice(count))
-    in_two_nodes = operator.before_last_layer and _in_two_nodes(operator)
-    prepared = operator.prepared
 
     def record(*args: Any) -> Any:
         if not has_kernels(args[0]):
             warn_if_built_without(args[0])
             return operator.checked_reference(*args)
-        if prepared:
-            args = prepared(*args)
-        if in_two_nodes and (saved_tensor_hooks() or count_dispatch_modes()):
-            return in_two_nodes(*args)
         return results(apply(*args))
 
     return record
 
 
-def _apply(name: str, forward: Call, backward: Call) -> Call:
-    """The name shows in `grad_fn` and in profiles."""
+def function_of(name: str, forward: Call, backward: Call) -> Call:
+    """The `apply` of a Function. The name shows in `grad_fn` and in profiles."""
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     return private.fast_apply(function)
 
 
-def _in_two_nodes(operator: Operator) -> Call:
-    """A checkpoint recomputes until the last tensor is saved, so save before the last layer runs.
-
-    The first node does the whole backward. Its stand-in for the result takes the gradient.
-    """
-    assert operator.before_last_layer
-    forward, backward = _passes(operator, operator.before_last_layer)
-
-    def start(ctx: Any, *args: Any) -> Any:
-        last_layer, *intermediates = forward(ctx, *args)
-        product, weight, _ = last_layer.args
-        shape = *product.shape[:-1], weight.shape[0]
-        return product.new_empty_strided(shape, [0] * len(shape)), *intermediates, last_layer
-
-    def finish(ctx: Any, stand_in: Tensor, last_layer: Call) -> Any:
-        with below_autograd():
-            return last_layer()
-
-    first = _apply(operator.name, start, lambda ctx, *grads: backward(ctx, *grads[:-1]))
-    second = _apply(f"{operator.name}_last_layer", finish, lambda ctx, grad: (grad, None))
-
-    def record(*args: Any) -> Any:
-        operator.check(*args)
-        stand_in, *_, last_layer = first(*args)
-        return second(stand_in, last_layer)
-
-    return record
-
-
-def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
+def passes_of(operator: Operator, kernel: Call) -> tuple[Call, Call]:
     """Intermediates are outputs too. That gives them a history, for second derivatives."""
     schema, keeps = operator.schema, bool(operator.intermediates)
-    saves_less, count = operator.saves_less, schema.results
+    count = schema.results
     takes_missing_grads, takes_needs = operator.takes_missing_grads, bool(operator.training)
 
     saved_outputs = [*operator.saved_results, *operator.intermediates]
@@ -123,8 +87,6 @@ def _passes(operator: Operator, kernel: Call) -> tuple[Call, Call]:
 
     def forward(ctx: Any, *args: Any) -> Any:
         needs, _, pick = plans.get(ctx.needs_input_grad) or plan(ctx.needs_input_grad)
-        if saves_less and (fewer := saves_less(needs, *args)):
-            pick = picker_of(fewer)
         if keeps:  # A private operator, which has no Python kernel to go around.
             outputs = kernel(needs, *args) if takes_needs else kernel(*args)
         else:

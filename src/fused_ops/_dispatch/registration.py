@@ -31,7 +31,7 @@ def register(operator: Operator) -> Callable[..., Any]:
         twin = autocast.widened_twin(operator)
         _connect(twin)
         autocast.register_widening(operator, twin)
-    if operator.narrows:
+    if operator.casts_like_linear:
         autocast.register_narrowing(operator)
     if operator.intermediates and not operator.training:
         _connect_training(operator)
@@ -121,7 +121,7 @@ def _connect(operator: Operator) -> None:
     torch.library.register_vmap(op, batched, lib=LIBRARY)
     for name in _OTHER_BACKENDS:
         LIBRARY.impl(op, operator.with_defaults(without_kernel), name)
-    LIBRARY.impl(op, AUTOGRADS[operator].kernel(), "Autograd")
+    LIBRARY.impl(op, operator.around_kernel(AUTOGRADS[operator].kernel()), "Autograd")
     export.register_for_onnx(operator)
     for subclass in _SUBCLASSES:
         _connect_subclass(operator, subclass)

@@ -37,7 +37,9 @@ def guard_packet(operator: Operator) -> None:
                 if twin and is_more_than_a_number(option):
                     return twin.overload
                 operator.checks.not_trained(name, option)
-        return None
+        # A jagged tensor mistakes a packet called `rms_norm` for PyTorch's, but not its overload.
+        is_jagged = operator.name == "rms_norm" and args and getattr(args[0], "is_nested", False)
+        return operator.overload if is_jagged else None
 
     if floats:
         private.choose_overloads(getattr(torch.ops.fused_ops, operator.name), overload_for)

@@ -49,8 +49,3 @@ def after_import(awaited: str, action: Action) -> None:
 
 def import_after(awaited: str, follower: str) -> None:
     after_import(awaited, lambda _: importlib.import_module(follower))
-
-
-def alias(former: str, module: str) -> None:
-    """Lets an imported module be imported by its former name too."""
-    sys.modules[former] = sys.modules[module]

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.torch_private import (
+    MISSING_GUARDS,
     count_dispatch_modes,
     has_function_modes,
     has_global_hooks,
@@ -37,7 +38,7 @@ def is_overridden() -> bool:
 
     The ONNX exporters count too: their runtimes know best how to fuse the original code.
     """
-    if has_global_hooks():
+    if MISSING_GUARDS or has_global_hooks():
         return True
     if is_dynamo_compiling():
         return _any_foreign(private.function_modes())

@@ -1,40 +1,103 @@
-"""The private PyTorch names that the package leans on. Check them after an upgrade."""
+"""The private PyTorch names that the package leans on. Check them after an upgrade.
+
+A name that is missing never breaks the import. If it only saves time, a public way takes its place.
+If it guards a result, the operators run their references, and `patch` fuses nothing.
+"""
 
 import contextlib
 import functools
 import inspect
+import pkgutil
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
-from torch.utils import _python_dispatch
 
-Overload = torch._ops.OpOverload
-# The last two stand in for the first two while a graph is traced.
-PLAIN_TENSORS = (torch.nn.Parameter, torch.Tensor, FakeTensor, FunctionalTensor)
+MISSING_GUARDS: list[str] = []
+"""The names that this torch lacks, among those that tell whether fusing is safe."""
 
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
-in_func_transform = torch._C._are_functorch_transforms_active
-below_autograd = torch._C._AutoDispatchBelowAutograd
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-tracing_state = torch._C._get_tracing_state  # Of torch.jit.trace, or None.
-is_batched = torch._C._functorch.is_legacy_batchedtensor  # From `is_grads_batched=True`.
-saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
-_is_inference_mode_enabled = torch.is_inference_mode_enabled
-has_function_modes = torch._C._is_torch_function_mode_enabled
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_profiler_enabled = torch._C._autograd._profiler_enabled
-_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+def _find(name: str, otherwise: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return otherwise
+
+
+def _guard(name: str, otherwise: Any = lambda *_: False) -> Any:
+    if (found := _find(name, None)) is None:
+        MISSING_GUARDS.append(name.replace(":", "."))
+    return otherwise if found is None else found
+
+
+def _any_requires_grad(*args: Any) -> bool:
+    return any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+
+
+def _is_any_autocast_enabled() -> bool:
+    return any(torch.is_autocast_enabled(device) for device in AUTOCAST_KEYS)
+
+
+if TYPE_CHECKING:
+    Overload = torch._ops.OpOverload
+else:
+    Overload = _find("torch._ops:OpOverload", Any)
+FunctionalTensorMode = _find("torch._subclasses.functional_tensor:FunctionalTensorMode", None)
+# The last two take the place of the first two while a graph is traced.
+PLAIN_TENSORS = (
+    torch.nn.Parameter,
+    torch.Tensor,
+    _find("torch._subclasses.fake_tensor:FakeTensor", torch.Tensor),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor", torch.Tensor),
+)
+
+any_requires_grad: Callable[..., bool] = _find("torch._C:_any_requires_grad", _any_requires_grad)
+is_any_autocast_enabled: Callable[[], bool] = _find(
+    "torch._C:_is_any_autocast_enabled", _is_any_autocast_enabled
+)
+tracing_state: Callable[[], Any] = _guard("torch._C:_get_tracing_state")  # Of torch.jit.trace.
+_is_profiler_enabled = _find("torch._C:_autograd._profiler_enabled", lambda: True)
+_is_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded", lambda _: True)
+_FunctionBase = _find("torch._C:_FunctionBase", None)
+_ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard", None)
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
+_is_inference_mode_enabled = torch.is_inference_mode_enabled
+
+below_autograd = _guard("torch._C:_AutoDispatchBelowAutograd", contextlib.nullcontext)
+is_batched = _guard("torch._C:_functorch.is_legacy_batchedtensor")  # From `is_grads_batched=True`.
+saved_tensor_hooks = functools.partial(
+    _guard("torch._C:_autograd._top_saved_tensors_default_hooks"), False
+)
+has_function_modes = _guard("torch._C:_is_torch_function_mode_enabled")
+count_dispatch_modes = _guard("torch._C:_len_torch_dispatch_stack")
+_count_function_modes = _guard("torch._C:_len_torch_function_stack")
+_function_mode_at = _guard("torch._C:_get_function_stack_at")
+_dispatch_modes = _guard("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+_without_dispatch_modes = _guard(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+_without_function_modes = _guard("torch._C:DisableTorchFunction", contextlib.nullcontext)
+_guard("torch:_unpack_dual")
+_guard("torch.autograd.forward_ad:_current_level")
+_guard("torch.utils.checkpoint:_CheckpointFrame")
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+for _name in _HOOKS:
+    _guard(f"torch.nn.modules.module:_global{_name}")
+# Module.__getattr__ takes microseconds, which a patched block would pay some thirty times a call.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+MISSING_GUARDS += (
+    f"torch.nn.Module.{name}"
+    for name in (*_HOOKS, CHILDREN, PARAMETERS, BUFFERS)
+    if name not in vars(torch.nn.Module())
+)
+_in_func_transform = _guard("torch._C:_are_functorch_transforms_active")
+# Every operator runs its reference under a transform, which is also right when in doubt.
+in_func_transform: Callable[[], bool] = (lambda: True) if MISSING_GUARDS else _in_func_transform
 
 _traced_a_tangent = False
 
@@ -56,12 +119,11 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
 
 
 def is_ordinary_call() -> bool:
-    """Whether autograd is in play, and no mode, transform, tangent, autocast or tracer."""
+    """Whether autograd is in play, and no mode, transform, tangent or tracer."""
     return not (
         _is_inference_mode_enabled()
         or has_function_modes()
         or count_dispatch_modes()
-        or is_any_autocast_enabled()
         or in_func_transform()
         or tracing_state()
         or _traced_a_tangent
@@ -98,7 +160,7 @@ def overload(full_name: str) -> Overload:
 
 def operator(full_name: str) -> Callable[..., Any]:
     """One of ours, without its Python wrapper."""
-    call: Callable[..., Any] = overload(full_name)._op
+    call: Callable[..., Any] = getattr(overload(full_name), "_op", overload(full_name))
     return call
 
 
@@ -113,7 +175,9 @@ def choose_overloads(packet: Any, choose: Callable[..., Overload | None]) -> Non
 
 def fast_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply` without its Python wrapper, which serves torch.func."""
-    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    apply: Callable[..., Any] = (
+        vars(_FunctionBase)["apply"].__get__(None, function) if _FunctionBase else function.apply
+    )
     return apply
 
 
@@ -142,7 +206,7 @@ class Schema:
 
 _OPTIONAL_TENSOR = torch._C.OptionalType.ofTensor()
 
-TRACER_KEY = torch._C._dispatch_key_parse("Tracer")
+TRACER_KEY = _find("torch._C:_dispatch_key_parse", lambda _: None)("Tracer")
 AUTOCAST_KEYS = {
     "cpu": "AutocastCPU",
     "cuda": "AutocastCUDA",
@@ -151,31 +215,35 @@ AUTOCAST_KEYS = {
 }
 _AUTOCAST = functools.reduce(
     or_,
-    (torch._C.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in AUTOCAST_KEYS.values()),
+    (torch.DispatchKeySet(getattr(torch.DispatchKey, key)) for key in AUTOCAST_KEYS.values()),
 )
 
 
 def without_autocast() -> Any:
     """A context like `torch.autocast(enabled=False)` for every device, and far cheaper."""
-    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+    return _ExcludeKeys(_AUTOCAST) if _ExcludeKeys else _publicly_without_autocast()
+
+
+@contextlib.contextmanager
+def _publicly_without_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, AUTOCAST_KEYS):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def function_modes() -> list[Any]:
-    return [torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())]
+    return [_function_mode_at(i) for i in range(_count_function_modes())]
 
 
 def dispatch_modes() -> list[Any]:
-    return list(_python_dispatch._get_current_dispatch_mode_stack())
+    return list(_dispatch_modes())
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Real tensors and plain autograd, whatever the caller has switched on."""
-    with (
-        torch._C.DisableTorchFunction(),
-        _python_dispatch._disable_current_modes(),
-        torch.inference_mode(False),
-    ):
+    with _without_function_modes(), _without_dispatch_modes(), torch.inference_mode(False):
         yield
 
 
@@ -208,7 +276,7 @@ def is_recomputation_selective() -> bool:
 
 def is_exporting() -> bool:
     """In torch 2.11, the public function is also true under torch.compile."""
-    return torch.compiler._is_exporting_flag
+    return bool(getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting()))
 
 
 def is_exporting_to_onnx() -> bool:
@@ -240,7 +308,7 @@ def as_source_of_nodes(name: str, function: Callable[..., Any]) -> Iterator[None
 
 def tag_as_pt2_compliant(op: Overload) -> None:
     """The stable C interface takes no tags before torch 2.12. torch.compile reads this list."""
-    op._tags = [*op._tags, torch.Tag.pt2_compliant_tag]
+    op._tags = [*op.tags, torch.Tag.pt2_compliant_tag]
 
 
 def constant_in_graphs(function: Callable[..., bool]) -> Callable[..., bool]:
@@ -249,40 +317,9 @@ def constant_in_graphs(function: Callable[..., bool]) -> Callable[..., bool]:
     return function
 
 
-def count_owners(tensor: torch.Tensor) -> tuple[int, int]:
-    """In C++: of the tensor, and of its memory."""
-    storage = tensor.untyped_storage()._cdata
-    return tensor._use_count(), torch._C._storage_Use_Count(storage)  # type: ignore[attr-defined]
-
-
 def uncompiled(function: Any) -> Any:
     """What was given to `torch.compile`. Anything else is returned as it is."""
     return getattr(function, "_orig_mod", getattr(function, "_torchdynamo_orig_callable", function))
-
-
-def count_writes(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-
-
-def without_memory(
-    subclass: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Any:
-    return torch.Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
-
-
-@contextlib.contextmanager
-def around_call(module: torch.nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calling the module runs `wrapper(call, *args)`, around its hooks, unless one is there."""
-    own = functools.partial(wrapper, module._call_impl)
-    is_first = vars(module).setdefault("_call_impl", own) is own
-    try:
-        yield
-    finally:
-        if is_first:
-            del vars(module)["_call_impl"]
 
 
 def has_global_hooks() -> bool:
@@ -303,10 +340,6 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
         or module._backward_pre_hooks
         or "forward" in module.__dict__
     )
-
-
-# Module.__getattr__ takes microseconds, which a patched block would pay some thirty times a call.
-CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

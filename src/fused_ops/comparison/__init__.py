@@ -1,9 +1,10 @@
 """Tells whether patching a model is safe, and whether it pays."""
 
+import dataclasses
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fused_ops._runtime.overrides import is_overridden
 from fused_ops.comparison._calls import Call, copy_sharing_weights, take_gradients
 from fused_ops.comparison._result import Comparison, Cost, Difference
 from fused_ops.patching import Fusion, PatchReport, _check_model, patch, unpatch
+from fused_ops.patching._install import PATCH
 from fused_ops.patching._report import explained
 
 __all__ = ["Comparison", "Cost", "Difference", "compare"]
@@ -120,20 +122,15 @@ def _label(name: str) -> str:
 
 
 def _label_calls(model: nn.Module, report: PatchReport) -> None:
-    """Shows the profiler when each patched module runs."""
-    ranges: list[Any] = []
+    """Shows the profiler when each patched module runs. A hook would keep it from being inlined."""
 
-    def leave(*_: Any) -> None:
-        ranges.pop().__exit__(None, None, None)
+    def labelled(choose: Callable[[Any], Any], label: str) -> Callable[[Any], Any]:
+        return lambda function: (chosen := choose(function)) and record_function(label)(chosen)
 
-    for name in {fusion.module for fusion in report.fusions}:
-
-        def enter(*_: Any, label: str = _label(name)) -> None:
-            ranges.append(record_function(label).__enter__())
-
-        module = model.get_submodule(name)
-        module.register_forward_pre_hook(enter)
-        module.register_forward_hook(leave, always_call=True)
+    for name in report.patched:
+        members = vars(model.get_submodule(name))
+        methods = {n: labelled(each, _label(name)) for n, each in members[PATCH].methods.items()}
+        members[PATCH] = dataclasses.replace(members[PATCH], methods=methods)
 
 
 def _observe(call: Call, model: nn.Module) -> Observer:
@@ -148,11 +145,12 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
     def reason(fusion: Fusion) -> str | None:
         label = _label(fusion.module)
         if ran := ", ".join(dict.fromkeys(observer.operators(label))):
-            is_smaller = fusion.operator != report.operators.get(fusion.module, fusion.operator)
+            is_smaller = fusion.kind == "gate" and fusion.operator != fusion.largest
             cause = "a child is no plain nn.Linear, or a dropout is on"
             return f"ran only {ran}, since {cause}" if is_smaller else None
-        if not observer.has_entered(label):
-            return "not called"
+        if not observer.has_entered(label):  # A parent's fusion may have taken a norm in.
+            parent = _label(fusion.module.rpartition(".")[0])
+            return None if fusion.kind == "norm" and observer.operators(parent) else "not called"
         if is_overridden():
             return "ran their own code, since a global hook or a mode is active"
         if fusion.kind == "loss":

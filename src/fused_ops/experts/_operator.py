@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.formulas import GATE_PARTS
-from fused_ops._dispatch.layout import holds
+from fused_ops._dispatch.layout import is_known_true
 from fused_ops._dispatch.operator import Gradients, Named, Operator, batch_first, batch_size
 from fused_ops._dispatch.registration import register_private
 from fused_ops._dispatch.sharding import Labels, Rule
@@ -30,8 +30,7 @@ def _product_flops(index: Tensor, weight: Tensor) -> int:
 
 
 class GatedExperts(Operator):
-    narrows = True
-    keeps_dtype = ("scores",)
+    casts_like_linear = True
     intermediates = ("projections",)
     samples = SAMPLES
 
@@ -44,8 +43,8 @@ class GatedExperts(Operator):
         checks.like_x("weight", weight, x)
         if (
             weight.dim() != 3
-            or holds(weight.shape[1] % 2 != 0)
-            or holds(weight.shape[2] != features)
+            or is_known_true(weight.shape[1] % 2 != 0)
+            or is_known_true(weight.shape[2] != features)
         ):
             shapes = f"[experts, 2 * width, {features}], but got {list(weight.shape)}"
             checks.fail(f"weight must have shape {shapes}")
@@ -78,6 +77,9 @@ class GatedExperts(Operator):
 
     def reference(self, x: Tensor, index: Tensor, scores: Tensor, *rest: Any) -> Tensor:
         return mixture(x, index, scores, Experts(*rest))
+
+    def is_cast_by_autocast(self, name: str) -> bool:
+        return name != "scores"
 
     def flops(
         self, x: Tensor, index: Tensor, scores: Tensor, weight: Tensor, out_weight: Tensor, *_: Any
@@ -120,7 +122,11 @@ class GatedExperts(Operator):
 
 
 def _empty_gradient(tensor: Tensor, is_weight: bool) -> Tensor:
-    if is_weight and holds(tensor.stride(1) == 1) and not holds(tensor.stride(2) == 1):
+    if (
+        is_weight
+        and is_known_true(tensor.stride(1) == 1)
+        and not is_known_true(tensor.stride(2) == 1)
+    ):
         return tensor.new_empty(tensor.mT.shape).mT
     return tensor.new_empty(tensor.shape)
 

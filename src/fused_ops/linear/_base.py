@@ -16,8 +16,9 @@ from fused_ops._dispatch.formulas import (
     gated_product,
     stacked_linear,
 )
-from fused_ops._dispatch.operator import Named, Operator
+from fused_ops._dispatch.operator import Call, Named, Operator
 from fused_ops._dispatch.sharding import Labels, Rule
+from fused_ops._runtime.torch_private import in_func_transform, is_recomputation_selective
 from fused_ops.gated import act_mul
 from fused_ops.linear._backward import (
     product_flops,
@@ -41,7 +42,7 @@ def plus(grad: Tensor, other: Tensor | None) -> Tensor:
 
 
 class Linear(Operator):
-    narrows = True
+    casts_like_linear = True
 
     def check_input(self, x: Tensor, activation: str) -> None:
         self.checks.choice("activation", activation, ACTIVATIONS)
@@ -55,8 +56,23 @@ class Linear(Operator):
     def reference(self, *args: Any) -> Tensor:
         return self.composed(F.linear, gated_product, *args)
 
-    def unfused(self, *args: Any) -> Tensor:
-        return self.composed(F.linear, act_mul, *args)
+    def around_kernel(self, call: Call) -> Call:
+        """A selective checkpoint can keep a product's result only if PyTorch computes it."""
+
+        @self.with_defaults
+        def unfused(*args: Any) -> Tensor:
+            self.check(*args)
+            return self.composed(F.linear, act_mul, *args)
+
+        def choose(*args: Any) -> Any:
+            if not is_recomputation_selective():
+                return call(*args)
+            is_special = in_func_transform() or not self.subclass_rules.keys().isdisjoint(
+                map(type, args)
+            )
+            return (call if is_special else unfused)(*args)
+
+        return choose
 
     def flops(self, x: Tensor, *args: Any) -> int:
         named = vars(self.named((x, *args)))

@@ -1,5 +1,6 @@
 """Decides whether reading a module's weight and bias does all that calling it would."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -37,9 +38,15 @@ def plain_parameters(*layers: Any) -> list[Any]:
         if type(layer) is not nn.Linear or not runs_only_forward(layer):
             return []
         parameters = layer.__dict__[PARAMETERS]
-        weight, bias = parameters.get("weight"), parameters.get("bias", "kept elsewhere")
+        found += [parameters.get("weight"), parameters.get("bias", "kept elsewhere")]
+    return found if are_plain_layers(found[::2], found[1::2]) else []
+
+
+def are_plain_layers(weights: Sequence[Any], biases: Sequence[Any]) -> bool:
+    """Whether our operators take these as `F.linear` would."""
+    for weight, bias in zip(weights, biases, strict=True):
         if type(weight) not in PLAIN_TENSORS or weight.layout != strided or weight.ndim != 2:
-            return []
+            return False
         if bias is not None and not (
             type(bias) in PLAIN_TENSORS
             and bias.layout == strided
@@ -47,9 +54,8 @@ def plain_parameters(*layers: Any) -> list[Any]:
             # `F.linear` lets it broadcast. torch.jit.trace would warn of the comparison.
             and (tracing_state() or bias.shape[0] == weight.shape[0])
         ):
-            return []
-        found += [weight, bias]
-    if is_for_inductor(found[0]):
-        # Inductor pads sizes that cuBLAS is slow at, but only in products that it can see.
-        return found if all(size % 8 == 0 for w in found[::2] for size in w.shape) else []
-    return found
+            return False
+    # Inductor pads sizes that cuBLAS is slow at, but only in products that it can see.
+    return not is_for_inductor(weights[0]) or all(
+        size % 8 == 0 for w in weights for size in w.shape
+    )

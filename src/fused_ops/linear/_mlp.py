@@ -11,9 +11,12 @@ from fused_ops._dispatch.formulas import (
     gated_product,
 )
 from fused_ops._dispatch.layout import as_rows
-from fused_ops._dispatch.operator import Gradients, Named
+from fused_ops._dispatch.operator import Call, Gradients, Named
+from fused_ops._dispatch.recording import function_of, passes_of
 from fused_ops._dispatch.registration import register_private
 from fused_ops._dispatch.sharding import Rule
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.library import has_kernels
 from fused_ops.gated import act_mul
 from fused_ops.linear._backward import (
     gate_gradients,
@@ -82,13 +85,51 @@ class GatedMlp(TwoLayers):
         result: Tensor = linear(multiply(gate, value, activation), out_weight, out_bias)
         return result
 
+    def around_recording(self, record: Call) -> Call:
+        in_two_nodes = self._in_two_nodes()
+
+        def choose(*args: Any) -> Any:
+            if not has_kernels(args[0]):
+                return record(*args)
+            may_be_recomputed = private.saved_tensor_hooks() or private.count_dispatch_modes()
+            return (in_two_nodes if may_be_recomputed else record)(*self.prepared(*args))
+
+        return choose
+
+    def _in_two_nodes(self) -> Call:
+        """A checkpoint recomputes until the last tensor is saved, so save before the last layer.
+
+        The first node does the whole backward. Its placeholder for the result takes the gradient.
+        """
+        forward, backward = passes_of(self, self._before_last_layer)
+
+        def start(ctx: Any, *args: Any) -> Any:
+            last_layer, *intermediates = forward(ctx, *args)
+            product, weight, _ = last_layer.args
+            shape = *product.shape[:-1], weight.shape[0]
+            return product.new_empty_strided(shape, [0] * len(shape)), *intermediates, last_layer
+
+        def finish(ctx: Any, placeholder: Tensor, last_layer: Call) -> Any:
+            with private.below_autograd():
+                return last_layer()
+
+        first = function_of(self.name, start, lambda ctx, *grads: backward(ctx, *grads[:-1]))
+        second = function_of(f"{self.name}_last_layer", finish, lambda ctx, grad: (grad, None))
+
+        def record(*args: Any) -> Any:
+            self.check(*args)
+            placeholder, *_, last_layer = first(*args)
+            return second(placeholder, last_layer)
+
+        return record
+
     def prepared(self, *args: Any) -> tuple[Any, ...]:
         if not pays_to_pad(args[0], args[1]):
             return args
         self.check(*args)
         return padded(*args)
 
-    def before_last_layer(
+    def _before_last_layer(
         self,
         x: Tensor,
         gate_weight: Tensor,

@@ -10,7 +10,7 @@ from fused_ops._dispatch.formulas import (
     gated_product,
     halves,
 )
-from fused_ops._dispatch.layout import as_rows, holds
+from fused_ops._dispatch.layout import as_rows, is_known_true
 from fused_ops._dispatch.operator import Gradients, Named, differentiate
 from fused_ops._dispatch.sharding import Rule
 from fused_ops.gated import glu
@@ -50,7 +50,7 @@ class LinearGlu(Linear):
         self.check_input(x, activation)
         self.checks.choice("gate", gate, GATE_PARTS)
         self.checks.layer("", x, x.shape[-1], weight, bias)
-        if holds(weight.shape[0] % 2 != 0):
+        if is_known_true(weight.shape[0] % 2 != 0):
             self.checks.fail(f"weight must have an even number of rows, but got {weight.shape[0]}")
 
     def fake(self, x: Tensor, weight: Tensor, *_: Any) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fused_ops._dispatch.formulas import (
     gated_product,
 )
-from fused_ops._dispatch.layout import as_rows, holds
+from fused_ops._dispatch.layout import as_rows, is_known_true
 from fused_ops._dispatch.operator import Gradients, Named, differentiate
 from fused_ops._dispatch.sharding import Labels, Rule
 from fused_ops.linear._backward import (
@@ -45,7 +45,7 @@ class TwoLayers(Linear):
         self.check_input(x, given.activation)
         self.checks.layer("gate_", x, x.shape[-1], gate_weight, given.gate_bias)
         self.checks.layer("value_", x, x.shape[-1], value_weight, given.value_bias)
-        if holds(value_weight.shape[0] != gate_weight.shape[0]):
+        if is_known_true(value_weight.shape[0] != gate_weight.shape[0]):
             wanted, got = list(gate_weight.shape), list(value_weight.shape)
             self.checks.fail(
                 f"value_weight must have shape {wanted} like gate_weight, but got {got}"

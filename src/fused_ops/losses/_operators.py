@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops._dispatch.checks import WIDEST_ROW, Checks, widened
-from fused_ops._dispatch.layout import holds, same_shape
+from fused_ops._dispatch.layout import is_known_true, same_shape
 from fused_ops._dispatch.operator import Gradients, Named, Operator, batch_first, batch_size
 from fused_ops._dispatch.samples import Sample
 from fused_ops._dispatch.sharding import Rule
@@ -84,7 +84,7 @@ class CrossEntropy(Operator):
         self.checks.rows("logits", logits)
         Options(*options).check(self.checks)
         _check_target(self.checks, target, "logits", logits)
-        if holds(logits.shape[-1] == 0):
+        if is_known_true(logits.shape[-1] == 0):
             self.checks.fail("logits must have at least one class, but got 0")
 
     def fake(self, logits: Tensor, target: Tensor, *options: Any) -> Tensor:
@@ -131,7 +131,7 @@ def _gain(x: Tensor, options: Options) -> float:
 class LinearCrossEntropy(Operator):
     """A mean or a sum has one gradient for all rows, so its forward can do the backward's work."""
 
-    narrows = True
+    casts_like_linear = True
     intermediates = ("sums", "x_total", "weight_total", "bias_total")
     samples = (
         LossSample(
@@ -156,7 +156,7 @@ class LinearCrossEntropy(Operator):
         Options(*options).check(self.checks)
         _check_target(self.checks, target, "x", x)
         classes = weight.shape[0]
-        if holds(classes < 1) or holds(classes > WIDEST_ROW):
+        if is_known_true(classes < 1) or is_known_true(classes > WIDEST_ROW):
             self.checks.fail(f"weight must have from 1 to {WIDEST_ROW} rows, but got {classes}")
 
     def fake(self, x: Tensor, weight: Tensor, target: Tensor, bias: Bias, *options: Any) -> Tensor:

@@ -40,7 +40,7 @@ class RMSNorm(nn.Module):
     ) -> None:
         super().__init__()
         checks = checks_of(self, "rms_norm", eps=eps, offset=offset)
-        norms._check_options(checks, eps, offset)
+        norms.check_options(checks, eps, offset)
         self.normalized_shape = (_feature_count(checks, normalized_shape),)
         self.eps, self.offset = float(eps), float(offset)
         weight = torch.empty(self.normalized_shape, device=device, dtype=dtype)
@@ -64,7 +64,7 @@ class LayerNorm(nn.LayerNorm):
     def __init__(self, normalized_shape: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
         checks = Checks("nn.LayerNorm")
         super().__init__(_feature_count(checks, normalized_shape), *args, **kwargs)
-        norms._check_options(checks_of(self, "layer_norm", eps=self.eps), self.eps)
+        norms.check_options(checks_of(self, "layer_norm", eps=self.eps), self.eps)
         self.eps = float(self.eps)
 
     def forward(self, input: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
-"""Rewrites parts of a model that someone else wrote. docs/patch.md has the design."""
+"""Rewrites parts of a model that someone else wrote. docs/architecture.md has the design."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
 from fused_ops._dispatch.checks import Checks
-from fused_ops.patching._install import install, uninstall
-from fused_ops.patching._patterns import KINDS
+from fused_ops.patching._install import PATCH, base_of, give_subclass, install, uninstall
 from fused_ops.patching._report import Fusion, PatchReport, Refusal
+from fused_ops.patching._rewriting.findings import KINDS, NOTHING_FOUND, resembles
+from fused_ops.patching._rewriting.logits import only_passes_on
+from fused_ops.patching._rewriting.module import Rewriter
 
 __all__ = ["Fusion", "PatchReport", "Refusal", "patch", "unpatch"]
 
@@ -36,24 +39,54 @@ def patch(
     if not keep_logits and "loss" not in kinds:
         Checks("patch").fail("keep_logits=False needs 'loss' among the kinds in only")
 
+    modules, rewriter = dict(model.named_modules()), Rewriter()
+    readers = {} if keep_logits else _readers_of_logits(modules)
     # Children come first, since a parent's guards name their classes.
-    modules = dict(model.named_modules())
-    installed = {
-        name: install(module, kinds, keep_logits) for name, module in reversed(modules.items())
+    patches = {
+        name: install(module, rewriter, kinds, keep_logits or name in readers)
+        for name, module in reversed(modules.items())
     }
+    # A search for all modules of one class must find those without a patch too.
+    classes = {base_of(module) for module in modules.values() if PATCH in vars(module)}
+    for module in modules.values():
+        if base_of(module) in classes:
+            give_subclass(module)
+
     report = PatchReport()
     for name, module in modules.items():
-        for kind, found in installed[name].items():
-            if found.operators:
-                report.fusions.append(Fusion(kind, name, ", ".join(found.current) or None))
-                if kind == "gate":  # `operators` and `skipped` describe gated blocks alone.
-                    report.operators[name] = ", ".join(found.operators)
-                if found.caveat:
-                    report.refusals.append(Refusal(kind, name, found.caveat))
-            elif found.refusal and KINDS[kind].resembles(module):
-                report.refusals.append(Refusal(kind, name, found.refusal))
-    report.skipped = {each.module: each.reason for each in report.refusals if each.kind == "gate"}
+        found = patches[name].findings
+        if patches[name].methods:
+            report.sources[name] = "\n".join(found.sources)
+        for kind in patches[name].kinds:
+            reason = (
+                readers.get(name) if kind == "loss" and name in readers else found.reasons.get(kind)
+            )
+            if kind in found.operators:
+                current = ", ".join(found.current.get(kind, ())) or None
+                report.fusions.append(Fusion(kind, name, current, ", ".join(found.operators[kind])))
+            elif (kind != "gate" or reason or found.multiplies) and _resembles(module, kind):
+                reason = reason or NOTHING_FOUND[kind]
+            else:
+                continue
+            report.refusals += [Refusal(kind, name, reason)] if reason else []
     return report
+
+
+def _resembles(module: nn.Module, kind: str) -> bool:
+    return resembles(module, inspect.getattr_static(base_of(module), "forward"), kind)
+
+
+def _readers_of_logits(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """For each language model whose result an outer module may read, why it keeps its logits."""
+    reasons = {}
+    for name in (name for name, module in modules.items() if name and _resembles(module, "loss")):
+        path = name.split(".")
+        for depth in range(len(path)):
+            if not only_passes_on(outer := modules[".".join(path[:depth])], path[depth:]):
+                reasons[name] = (
+                    f"{type(outer).__name__} may read its result, so it keeps its logits"
+                )
+    return reasons
 
 
 def unpatch(model: nn.Module) -> None:

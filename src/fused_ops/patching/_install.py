@@ -1,66 +1,86 @@
-"""Gives a module a subclass of its own class, which has the rewritten methods.
+"""Gives a module a patch, and a subclass of its own class whose methods look that patch up.
 
 Unlike a bound method or a new module, that keeps state dict keys, hooks and DataParallel replicas.
+The subclass holds no option, so a wrapper that has captured one of its methods follows later
+patches.
 """
 
 import abc
-import types
+import dis
+import functools
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fused_ops.patching._patterns.pattern import Findings
-from fused_ops.patching._rewrite import Rewritten, rewrite
-from fused_ops.patching._tracing.bytecode import calls_super_of_own_class
-from fused_ops.patching._tracing.program import UnsupportedError
+from fused_ops._runtime.torch_private import without_modes
+from fused_ops.patching._rewriting.module import Patch, Rewriter
+from fused_ops.patching._syntax.errors import UnsupportedError
+from fused_ops.patching._syntax.source import function_from
+from fused_ops.patching._tracing.calls import BASE
 
-# Blocks of one kind share a class, so that torch.compile sees one function.
-_classes: "weakref.WeakValueDictionary[tuple[Any, ...], type]" = weakref.WeakValueDictionary()
+PATCH = "_fused_ops_patch"
+_METHODS = "forward", "_apply_gate"
+_DISPATCHER = """
+def {name}(self, /, *args, **kwargs):
+    _patch = self.__dict__.get("_fused_ops_patch")
+    _choose = _patch and _patch.methods.get("{name}")
+    if _rewritten := _choose and _choose(_base.{name}):
+        return _rewritten(self, *args, **kwargs)
+    return _inherited(self, "{name}")(*args, **kwargs)
+""".strip()
+
+_subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class _Patch:
-    base: type
-    methods: tuple[str, ...]
-    operators: dict[str, list[str]]  # By kind.
-    keep_logits: bool = True
+def _our_class(module: nn.Module) -> Any:
+    return next((cls for cls in type(module).__mro__ if BASE in vars(cls)), None)
 
 
-def _patched_class(module: nn.Module) -> Any:
-    return next((cls for cls in type(module).__mro__ if "_fused_ops_patch" in vars(cls)), None)
+def base_of(module: nn.Module) -> Any:
+    """Parametrisations must keep their class on top, where they will look for it."""
+    ours = _our_class(module)
+    return getattr(ours, BASE) if ours else parametrize.type_before_parametrizations(module)
 
 
-def install(module: nn.Module, kinds: Sequence[str], keep_logits: bool) -> dict[str, Findings]:
-    """Patches with these kinds and those that it has already. A patch that is there never goes."""
-    patched = _patched_class(module)
-    # Parametrisations must keep their class on top, where they will look for it.
-    old = patched or parametrize.type_before_parametrizations(module)
-    before = patched._fused_ops_patch if patched else _Patch(old, (), {})
-    keep_logits = keep_logits if "loss" in kinds else before.keep_logits
-    every_kind = list(dict.fromkeys([*before.operators, *kinds]))
-    rewritten = rewrite(module, before.base, every_kind, keep_logits)
-    operators = {kind: f.operators for kind, f in rewritten.findings.items() if f.operators}
-    if operators and operators.keys() >= before.operators.keys():
-        try:
-            _check_subclassing(module, before.base, set(rewritten.sources) - set(before.methods))
-            patch = _Patch(before.base, tuple(rewritten.sources), operators, keep_logits)
-            new = _class_for(patch, rewritten)
-            _change_class(module, old, new, {*before.methods, *rewritten.sources})
-            return rewritten.findings
-        except UnsupportedError as reason:
-            rewritten.refuse(list(operators), reason)
-    unchanged = {kind: Findings(refusal=f.refusal) for kind, f in rewritten.findings.items()}
-    return unchanged | {kind: Findings(names) for kind, names in before.operators.items()}
+def install(
+    module: nn.Module, rewriter: Rewriter, kinds: Sequence[str], keep_logits: bool
+) -> Patch:
+    """With these kinds and those that it has already."""
+    base = base_of(module)
+    if before := vars(module).pop(PATCH, None):
+        keep_logits = keep_logits if "loss" in kinds else before.keep_logits
+        kinds = list(dict.fromkeys([*before.kinds, *kinds]))
+    with without_modes():
+        patch = rewriter.patch_for(module, base, kinds, keep_logits)
+    replaced = [name for name in patch.methods if not _is_reached(module, base, name)]
+    patch = patch.without(replaced, "its {} has been replaced")
+    try:
+        if patch.methods:
+            give_subclass(module)
+            vars(module)[PATCH] = patch
+    except UnsupportedError as reason:
+        return patch.without(patch.methods, str(reason))
+    return patch
+
+
+def give_subclass(module: nn.Module) -> None:
+    if not _our_class(module):
+        _change_class(module, base_of(module), _subclass_of(base_of(module)))
 
 
 def uninstall(module: nn.Module) -> None:
-    if patched := _patched_class(module):
-        patch = patched._fused_ops_patch
-        _change_class(module, patched, patch.base, patch.methods)
+    """The subclass stays while another class builds on it, or someone has put a method on it."""
+    vars(module).pop(PATCH, None)
+    cls: Any = type(module)
+    if cls is _our_class(module) and all(
+        vars(cls).get(n) is f for n, f in cls._fused_ops_methods.items()
+    ):
+        _change_class(module, cls, getattr(cls, BASE))
 
 
 def restore(base: type, kinds: Sequence[str] = ("gate",), keep_logits: bool = True) -> Any:
@@ -73,29 +93,73 @@ def restore(base: type, kinds: Sequence[str] = ("gate",), keep_logits: bool = Tr
     def set_state(state: Any) -> None:
         del vars(module)["__setstate__"]
         module.__setstate__(state)
-        install(module, kinds, keep_logits)
+        if not vars(module).get(PATCH):  # A deep copy shares its original's.
+            install(module, Rewriter(), kinds, keep_logits)
+        if PATCH in vars(module) or not kinds:
+            give_subclass(module)
 
     vars(module)["__setstate__"] = set_state
     return module
 
 
-def _check_subclassing(module: nn.Module, base: type, methods: Iterable[str]) -> None:
-    for method in methods:
-        if method in vars(module) and not _bindings(module, getattr(base, method)):
-            raise UnsupportedError(f"its {method} has been replaced")
+def _subclass_of(base: Any) -> type:
+    if known := _subclasses.get(base):
+        return known
+    _check_subclassing(base)
+
+    def reduce(module: nn.Module, protocol: int) -> Any:
+        parts, patch = super(cls, module).__reduce_ex__(protocol), vars(module).get(PATCH)
+        start = restore, (base, patch.kinds, patch.keep_logits) if patch else (base, ())
+        return (*start, *parts[2:]) if type(module) is cls else parts
+
+    def inherited(module: nn.Module, name: str) -> Any:
+        if isinstance(module, cls):
+            return getattr(super(cls, module), name)
+        return functools.partial(getattr(base, name), module)  # A wrapper has outlived `unpatch`.
+
+    methods = {}
+    for name in _METHODS:
+        if type(original := inspect.getattr_static(base, name, None)) is FunctionType:
+            # TorchScript compiles the original's source with the globals of this function.
+            constants = {"_base": base, "_inherited": inherited}
+            dispatcher = function_from(_DISPATCHER.format(name=name), original, constants)
+            methods[name] = functools.update_wrapper(dispatcher, original)
+            vars(dispatcher)[BASE] = base
+    members = {
+        **methods,
+        BASE: base,
+        "_fused_ops_methods": methods,
+        "__reduce_ex__": reduce,
+        "__jit_ignored_attributes__": [*getattr(base, "__jit_ignored_attributes__", ()), PATCH],
+        # Device maps, wrapping policies and output recorders know a block by its class's name.
+        **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
+    }
+    cls: Any = _new_class(base.__name__, (base,), members)
+    return _subclasses.setdefault(base, cls)
+
+
+def _check_subclassing(base: type) -> None:
     if type(base) not in (type, abc.ABCMeta):
         raise UnsupportedError(f"its metaclass, {type(base).__name__}, might notice a subclass")
     for name, member in (item for cls in base.__mro__ for item in vars(cls).items()):
         code = getattr(getattr(member, "fget", member), "__code__", None)
-        if (
-            name != "__init__"
-            and isinstance(code, types.CodeType)
-            and calls_super_of_own_class(code)
-        ):
+        if isinstance(code, CodeType) and _calls_super_of_own_class(code):
             raise UnsupportedError(f"its {name} calls `super` in a way that allows no subclass")
 
 
-def _subclass(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+@functools.lru_cache(maxsize=4096)
+def _calls_super_of_own_class(code: CodeType) -> bool:
+    """`super(self.__class__, self)` or `super(type(self), self)`."""
+    if "super" not in code.co_names:
+        return False
+    names = [i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD")]
+    starts = (names[i + 1 : i + 3] for i, name in enumerate(names) if name == "super")
+    return any(
+        start[:1] == ["type"] or start == [*code.co_varnames[:1], "__class__"] for start in starts
+    )
+
+
+def _new_class(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
     """Gets its bases afterwards, so that their `__init_subclass__` does not run."""
     metaclass: Any = abc.ABCMeta if any(type(base) is abc.ABCMeta for base in bases) else type
     cls = metaclass(name, (nn.Module,), members)
@@ -106,49 +170,42 @@ def _subclass(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> An
     return cls
 
 
-def _class_for(patch: _Patch, rewritten: Rewritten) -> type:
-    base, writer, sources = patch.base, rewritten.writer, rewritten.sources
-    key = (base, *writer.identity(*sources.values()), *rewritten.properties.values())
-    if known := _classes.get(key):
-        return known
-
-    def reduce(module: nn.Module, protocol: int) -> Any:
-        parts = super(patched, module).__reduce_ex__(protocol)
-        start = restore, (base, tuple(patch.operators), patch.keep_logits)
-        return (*start, *parts[2:]) if type(module) is patched else parts
-
-    members = {
-        "_fused_ops_patch": patch,
-        "__reduce_ex__": reduce,
-        "__module__": base.__module__,
-        **{name: writer.compile(getattr(base, name), name, s, base) for name, s in sources.items()},
-        **rewritten.properties,
-    }
-    # Device maps and wrapping policies know a block by its class's name.
-    patched: Any = _subclass(base.__name__, (base,), members)
-    return _classes.setdefault(key, patched)
-
-
 def _rebased(cls: type, old: type, new: type) -> Any:
-    """FSDP and parametrisations put classes of their own on top."""
+    """Parametrisations put a class of their own on top."""
     if cls is old or not issubclass(cls, old):
         return new if cls is old else cls
     bases = tuple(_rebased(base, old, new) for base in cls.__bases__)
-    return _subclass(cls.__name__, bases, dict(vars(cls)))
+    return _new_class(cls.__name__, bases, dict(vars(cls)))
 
 
-def _change_class(module: nn.Module, old: type, new: type, methods: Iterable[str]) -> None:
-    if new is old:
-        return
+def _change_class(module: nn.Module, old: type, new: type) -> None:
     module.__class__ = _rebased(type(module), old, new)
-    for method in methods:
+    for method in (name for name in _METHODS if hasattr(old, name)):
         for name in _bindings(module, getattr(old, method)):
-            vars(module)[name] = types.MethodType(getattr(new, method), module)
+            vars(module)[name] = MethodType(getattr(new, method), module)
 
 
-def _bindings(module: nn.Module, function: Callable[..., Any]) -> list[str]:
+def _bindings(module: nn.Module, function: Any) -> list[str]:
     """The attributes that hold the method, as `_old_forward` does under a device map."""
-    methods = ((k, v) for k, v in vars(module).items() if isinstance(v, types.MethodType))
+    methods = ((k, v) for k, v in vars(module).items() if isinstance(v, MethodType))
     return [
         name for name, bound in methods if bound.__func__ is function and bound.__self__ is module
     ]
+
+
+def _is_reached(module: nn.Module, base: type, name: str) -> bool:
+    """Whether a call gets to the subclass's method, through any wrapper that the instance has."""
+    bound = {
+        *_bindings(module, getattr(type(module), name)),
+        *_bindings(module, getattr(base, name)),
+    }
+    wrapper = vars(module).get(name)
+    while wrapper is not None:
+        function = getattr(wrapper, "__func__", wrapper)
+        code = getattr(getattr(function, "func", function), "__code__", None)
+        if code and not bound.isdisjoint([name, *code.co_names][name not in bound :]):
+            return True
+        if function is getattr(_our_class(module) or _subclasses.get(base), name, None):
+            return True
+        wrapper = getattr(function, "__wrapped__", None)
+    return name not in vars(module)

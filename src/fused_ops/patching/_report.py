@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from fused_ops._dispatch.checks import Checks
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,8 @@ class Fusion:
     module: str
     operator: str | None
     """What runs with the module's present adapters and hooks. None if only its own code can."""
+    largest: str | None = field(default=None, compare=False, repr=False)
+    """What runs while nothing is attached to the module."""
 
 
 @dataclass(frozen=True)
@@ -25,29 +29,44 @@ class Refusal:
 class PatchReport:
     """Modules go by the names that `named_modules()` gives them."""
 
-    operators: dict[str, str] = field(default_factory=dict)
-    """For each patched gated block, the operator that it runs while nothing is attached to it."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Why each module that looks like a gated block was left alone."""
-    fusions: list[Fusion] = field(default_factory=list, compare=False)
-    """Every change, of every kind."""
-    refusals: list[Refusal] = field(default_factory=list, compare=False)
-    """Each module that looks like one of the kinds, but was left alone."""
-
-    def __post_init__(self) -> None:
-        """A report from 0.1.0, pickled or made by hand, has gates alone."""
-        if not vars(self).get("fusions"):
-            self.fusions = [Fusion("gate", *item) for item in self.operators.items()]
-        if not vars(self).get("refusals"):
-            self.refusals = [Refusal("gate", *item) for item in self.skipped.items()]
+    fusions: list[Fusion] = field(default_factory=list)
+    """Every change."""
+    refusals: list[Refusal] = field(default_factory=list)
+    """Each module that looks like one of the kinds, but was left alone or keeps its logits."""
+    sources: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()
+        """Up to 0.2.0, `operators` and `skipped` were stored, and described the gated blocks."""
+        gates, skipped = state.get("operators", {}), state.get("skipped", {})
+        fusions = state.get("fusions") or [Fusion("gate", *item) for item in gates.items()]
+        self.fusions = [
+            replace(each, largest=gates[each.module]) if each.kind == "gate" and gates else each
+            for each in fusions
+        ]
+        self.refusals = state.get("refusals") or [
+            Refusal("gate", *item) for item in skipped.items()
+        ]
+        self.sources = state.get("sources", {})
 
     @property
     def patched(self) -> list[str]:
         return list(self.operators)
+
+    @property
+    def operators(self) -> dict[str, str]:
+        """For each patched module, what it runs while nothing is attached to it."""
+        return _by_module(((f.module, f.largest or f.operator or "") for f in self.fusions), ", ")
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """For each module that has a refusal, the reason."""
+        return _by_module(((each.module, each.reason) for each in self.refusals), "; ")
+
+    def source(self, name: str) -> str:
+        """The rewritten code of the module with that name."""
+        if name not in self.sources:
+            Checks("PatchReport.source").fail(f"no module named {name!r} was rewritten")
+        return self.sources[name]
 
     def __str__(self) -> str:
         count = len({fusion.module for fusion in self.fusions})
@@ -60,6 +79,13 @@ class PatchReport:
             (f.module, f"patched with {f.operator}" if f.operator else idle) for f in self.fusions
         )
         return "\n".join([head, *grouped([*changes, *explained(self.refusals)])])
+
+
+def _by_module(details: Iterable[tuple[str, str]], separator: str) -> dict[str, str]:
+    found: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, detail in details:
+        found[name][detail] = None
+    return {name: separator.join(each) for name, each in found.items()}
 
 
 def explained(refusals: Iterable[Refusal]) -> list[tuple[str, str]]:

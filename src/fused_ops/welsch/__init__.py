@@ -4,10 +4,11 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fused_ops._dispatch.registration import register
 from fused_ops._dispatch.tensor_options import is_more_than_a_number
-from fused_ops.welsch._plain import WelschLoss
+from fused_ops.welsch._plain import WelschLoss, warn_of_all_pairs
 from fused_ops.welsch._weighted import WeightedWelschLoss, WelschLossWithTensorBeta
 
 
@@ -35,6 +36,8 @@ def welsch_loss(
         if weight is None:
             return torch.ops.fused_ops.welsch_loss(input, target, number, reduction)
         return torch.ops.fused_ops.welsch_loss(input, target, number, reduction, weight)
+    if isinstance(input, Tensor) and isinstance(target, Tensor) and not is_dynamo_compiling():
+        warn_of_all_pairs(input, target)  # The short path and inference mode skip the kernel.
     if type(beta) is not float and is_more_than_a_number(beta):
         return _with_tensor_beta(input, target, beta, reduction, weight)
     if weight is None:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from fused_ops._dispatch import autocast, binary
 from fused_ops._dispatch.checks import Checks, widened
 from fused_ops._dispatch.formulas import SATURATION, clamp, expm1
-from fused_ops._dispatch.layout import holds
-from fused_ops._dispatch.operator import Gradients, Named, Operator
+from fused_ops._dispatch.layout import is_known_true
+from fused_ops._dispatch.operator import Call, Gradients, Named, Operator
 from fused_ops._dispatch.registration import register_private
 from fused_ops._dispatch.samples import Sample
 from fused_ops._dispatch.sharding import Rule
@@ -36,8 +37,8 @@ def warn_of_all_pairs(input: Tensor, target: Tensor, *_: object) -> None:
         return
     short, long = sorted((input.shape, target.shape), key=len)
     lost = zip(reversed(short), reversed(long), strict=False)
-    grows = any(holds(n == 1) and holds(m != 1) for m, n in lost)
-    if grows and any(holds(size != 1) for size in long[: -len(short)]):
+    grows = any(is_known_true(n == 1) and is_known_true(m != 1) for m, n in lost)
+    if grows and any(is_known_true(size != 1) for size in long[: -len(short)]):
         warnings.warn(
             f"fused_ops.welsch_loss: input has shape {list(input.shape)} and target "
             f"{list(target.shape)}, so each element of one meets several of the other. "
@@ -46,9 +47,18 @@ def warn_of_all_pairs(input: Tensor, target: Tensor, *_: object) -> None:
         )
 
 
-class WelschLoss(Operator):
+class WelschOperator(Operator):
     widens_on = autocast.EVERY_DEVICE
-    warn = staticmethod(warn_of_all_pairs)
+
+    def around_kernel(self, call: Call) -> Call:
+        def warning_first(*args: Any) -> Any:
+            warn_of_all_pairs(*args)
+            return call(*args)
+
+        return warning_first
+
+
+class WelschLoss(WelschOperator):
     samples = (
         Sample(
             "welsch_mean",

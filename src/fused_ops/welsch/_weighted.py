@@ -12,11 +12,10 @@ from torch import Tensor
 from fused_ops._dispatch import autocast, binary
 from fused_ops._dispatch.checks import widened
 from fused_ops._dispatch.formulas import SATURATION, expm1
-from fused_ops._dispatch.layout import holds
+from fused_ops._dispatch.layout import is_known_true
 from fused_ops._dispatch.operator import (
     Gradients,
     Named,
-    Operator,
     batch_size,
     differentiate,
     on_meta,
@@ -24,7 +23,7 @@ from fused_ops._dispatch.operator import (
 from fused_ops._dispatch.registration import register_private
 from fused_ops._dispatch.samples import Sample
 from fused_ops._dispatch.sharding import Rule, aligned
-from fused_ops.welsch._plain import check_options, empty_loss, warn_of_all_pairs
+from fused_ops.welsch._plain import WelschOperator, check_options, empty_loss
 
 Beta = float | Tensor
 Weight = Tensor | None
@@ -32,7 +31,9 @@ Weight = Tensor | None
 
 def _total_weight(weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     sizes = zip_longest(reversed(shape), reversed(weight.shape), fillvalue=1)
-    return weight.sum(dtype=dtype) * math.prod(size for size, own in sizes if holds(own == 1))
+    return weight.sum(dtype=dtype) * math.prod(
+        size for size, own in sizes if is_known_true(own == 1)
+    )
 
 
 def _over_weight(total: Tensor, weight: Tensor) -> Tensor:
@@ -49,9 +50,7 @@ class _PositiveSample(Sample):
         return [2 * torch.randn_like(x), *others]
 
 
-class WeightedWelschLoss(Operator):
-    widens_on = autocast.EVERY_DEVICE
-    warn = staticmethod(warn_of_all_pairs)
+class WeightedWelschLoss(WelschOperator):
     samples = (
         _PositiveSample(
             "welsch_weighted",
@@ -196,7 +195,7 @@ def _gradient_fake(
 ) -> Tensor:
     both = binary.combined(input, target)
     dtype = widened(both.exact) if of_beta else both.exact
-    if of_beta and betas is not None and holds(betas.numel() == 1):
+    if of_beta and betas is not None and is_known_true(betas.numel() == 1):
         return input.new_empty((), dtype=dtype, device=both.device)
     return binary.empty_result(input, target, dtype)
 

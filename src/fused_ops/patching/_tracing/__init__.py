@@ -1,1 +1,1 @@
-"""Turns a method into steps and guards, and those back into a method. It knows no pattern."""
+"""Follows instructions on symbols, to learn which steps they take, and under which guards."""

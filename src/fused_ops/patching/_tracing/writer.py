@@ -1,117 +1,91 @@
 """Translates steps back into Python."""
 
-import functools
-import itertools
-import linecache
+import ast
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fused_ops._runtime.decisions import decider
-from fused_ops.patching._tracing.program import Kind, Lookup, Step, walk
+from fused_ops.patching._syntax.names import Names
+from fused_ops.patching._tracing.steps import Form, Star, Step
 
-STANDS_FOR = "_fused_ops_base"
-
-
-def decided(condition: str) -> str:
-    """For one that picks between paths. `Writer.decider` must come before it."""
-    return f"_decide({condition})"
-
-
-def _names_read(block: Sequence[Step]) -> set[str]:
-    operands = (operand for step in walk(block) for operand in step.operands())
-    return {operand.name for operand in operands if operand.kind != Kind.ARGUMENT}
+BINARY: dict[type, Any] = {
+    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul},
+    **{ast.Div: operator.truediv, ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
+    **{ast.Pow: operator.pow, ast.Eq: operator.eq, ast.NotEq: operator.ne},
+    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+}
+_SIGNS = ("+", "-", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=")
+_TEMPLATES = {
+    **{f: f"({{}}) {sign} ({{}})" for f, sign in zip(BINARY.values(), _SIGNS, strict=True)},
+    operator.neg: "-({})",
+}
 
 
 class Writer:
-    """Writes the source of one class's methods, and collects the objects that they refer to."""
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.variables: dict[Step, str] = {}
 
-    def __init__(self) -> None:
-        self.constants: dict[str, Any] = {}
-        self._numbers = itertools.count()
-
-    def new_name(self) -> str:
-        return f"_value{next(self._numbers)}"
+    def variable(self, step: Step) -> str:
+        if step not in self.variables:
+            if step.form == Form.VARIABLE:
+                return str(step.target)
+            hint = step.target if step.form == Form.ATTRIBUTE else step.operation
+            self.variables[step] = self.names.temporary(hint)
+        return self.variables[step]
 
     def source(self, value: Any) -> str:
         if isinstance(value, Step):
-            return value.name
-        if isinstance(value, Lookup):
-            return value.local
+            return self.variable(value)
+        if type(value) is Star:
+            return f"*{self.source(value.value)}"
         if type(value) in (tuple, list):
             items = "".join(f"{self.source(item)}, " for item in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
         if type(value) is dict:
-            pairs = (f"{self.source(key)}: {self.source(item)}" for key, item in value.items())
-            return f"{{{', '.join(pairs)}}}"
+            return "{" + ", ".join(f"{k!r}: {self.source(v)}" for k, v in value.items()) + "}"
         if type(value) is slice:
             return self.call(slice, value.start, value.stop, value.step)
         if type(value) in (bool, int, str, type(None)) or (
             type(value) is float and math.isfinite(value)
         ):
             return repr(value)
-        return self.constant(value)
+        return "..." if value is ... else self.names.constant(value)
 
-    def constant(self, value: Any) -> str:
-        for name, known in self.constants.items():
-            if known is value:
-                return name
-        self.constants[name := f"_constant{len(self.constants)}"] = value
-        return name
-
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> str:
-        return self.source(function) + self._arguments(args, kwargs)
-
-    def decider(self, owner: str) -> str:
-        return f"_decide = {self.source(decider)}({owner})"
-
-    def compile(self, original: Any, name: str, source: str, base: type | None = None) -> Any:
-        """The function of that name in the source. It stands for a method of `base`, if given."""
-        filename = f"<fused_ops.patch of {original.__qualname__} {hash(source):x}>"
-        # So that tracebacks show the source.
-        linecache.cache[filename] = len(source), None, source.splitlines(True), filename
-        # TorchScript compiles the original's source, with the names that it finds here.
-        namespace = {k: v for k, v in original.__globals__.items() if not k.startswith("__")}
-        namespace |= self.constants
-        exec(compile(source, filename, "exec"), namespace)
-        function = functools.wraps(original)(namespace[name])
-        vars(function)[STANDS_FOR] = base
-        return function
-
-    def identity(self, *sources: str) -> tuple[Any, ...]:
-        """Equal for equal code, while that is alive."""
-        return *sources, *map(id, self.constants.values())
+    def call(self, function: Any, /, *args: Any) -> str:
+        return self.source(function) + self._arguments(args, {})
 
     def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        named = (f"{key}={self.source(value)}" for key, value in kwargs.items())
+        named = (f"{key}{'=' * (key != '**')}{self.source(v)}" for key, v in kwargs.items())
         return f"({', '.join([*map(self.source, args), *named])})"
 
-    def _expression(self, step: Step) -> str:
-        if step.kind in (Kind.LOOKUP, Kind.READ):
+    def _index(self, index: Any) -> str:
+        if type(index) is slice:
+            parts = index.start, index.stop, index.step
+            return ":".join("" if part is None else self.source(part) for part in parts)
+        if type(index) is tuple and index and Star not in map(type, index):
+            return "".join(f"{self._index(part)}, " for part in index)
+        return self.source(index)
+
+    def expression(self, step: Step) -> str:
+        if step.form == Form.SOURCE:
             return str(step.target)
-        if step.kind in (Kind.FUNCTION, Kind.CHILD):
-            return self.call(step.target, *step.args, **step.kwargs)
-        member = f"{self.source(step.args[0])}.{step.target}"
-        if step.kind == Kind.ATTRIBUTE:
-            return member
+        if step.form == Form.FUNCTION:
+            if step.target is operator.getitem:
+                return f"{self.source(step.args[0])}[{self._index(step.args[1])}]"
+            if step.target in _TEMPLATES:
+                return _TEMPLATES[step.target].format(*map(self.source, step.args))
+            return self.source(step.target) + self._arguments(step.args, step.kwargs)
+        first = self.source(step.args[0])
+        member = first if step.form == Form.CHILD else f"{first}.{step.target}"
+        if step.form == Form.ATTRIBUTE:
+            return (
+                member
+                if step.target.isidentifier()
+                else self.call(getattr, *step.args, step.target)
+            )
         return member + self._arguments(step.args[1:], step.kwargs)
 
-    def lines(self, block: Sequence[Step], original: str, needed: set[str]) -> Iterator[str]:
-        """`original` calls the original method. `needed` names what is read after the block."""
-        for index, step in enumerate(block):
-            later = needed | _names_read(block[index + 1 :])
-            if step.kind in (Kind.RETURN, Kind.ORIGINAL):
-                yield f"return {self.source(step.args[0]) if step.args else original}"
-            elif step.blocks:
-                test = decided(step.target) if step.kind == Kind.CHOICE else step.args[0].name
-                for opening, inner in zip((f"if {test}:", "else:"), step.blocks, strict=True):
-                    yield opening
-                    yield from indented(self.lines(inner, original, later))
-            else:
-                yield f"{step.name} = {self._expression(step)}"
-                # Tensors must not live longer than they did in the original.
-                yield from (f"{name} = None" for name in sorted(_names_read([step]) - later))
-
-
-def indented(lines: Iterator[str] | list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+    def line(self, step: Step) -> str:
+        return f"{self.variable(step)} = {self.expression(step)}"

@@ -1,0 +1,194 @@
+"""Tries the original steps and the operator on miniatures of a call's tensors.
+
+That shows whether they give the same values for such shapes. It also shows what the operator needs
+around it to give the same dtypes and strides, and to save no tensor that the model may overwrite.
+Each kind of call is tried once, on the CPU.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
+
+from fused_ops._dispatch.checks import widened
+from fused_ops._dispatch.operator import OPERATORS, Call, Operator, as_tuple
+from fused_ops._dispatch.registration import quick_overload
+from fused_ops._runtime.torch_private import (
+    in_func_transform,
+    is_any_autocast_enabled,
+    tracing_state,
+    without_autocast,
+    without_modes,
+)
+from fused_ops.patching._fusing.formula import (
+    PROBE_ERRORS,
+    Formula,
+    agree,
+    formula_of,
+    saved_tensors,
+    through,
+    without_casts,
+)
+from fused_ops.patching._fusing.match import Fused, Plan
+from fused_ops.patching._fusing.miniatures import Miniature, miniatures_of
+from fused_ops.patching._tracing.steps import WIDENED, Step
+
+_TRAITS = attrgetter("__class__", "dtype", "shape", "device", "layout", "requires_grad")
+_STRIDES = Tensor.stride
+_MOST_CALLS = 1024
+
+
+class _Rehearsal(NamedTuple):
+    operator: Operator
+    ours: Formula
+    exact: Formula
+    as_written: Formula
+    under_autocast: Formula
+    exposed_inputs: tuple[bool, ...]
+    exposed_results: tuple[bool, ...]
+
+
+def rehearsed(fused: Fused) -> Plan:
+    inputs, match = fused.inputs, fused.match
+    rehearsal = _Rehearsal(
+        OPERATORS[match.operator],
+        match.formula(inputs),
+        formula_of(inputs, match.results, without_casts),
+        formula_of(inputs, match.results),
+        formula_of(inputs, match.results, _as_autocast_may),
+        tuple(step in fused.exposed for step in inputs),
+        tuple(step in fused.exposed for step in match.results),
+    )
+    known: dict[Any, Call | None] = {}
+
+    def choose(*tensors: Tensor) -> Call | None:
+        if is_compiling() or tracing_state() or in_func_transform():
+            return None
+        try:
+            autocasts = is_any_autocast_enabled()
+            key = autocasts, is_grad_enabled(), *map(_TRAITS, tensors), *map(_STRIDES, tensors)
+            return known[key]
+        except (AttributeError, RuntimeError, TypeError):  # One of them is no plain tensor.
+            return None
+        except KeyError:
+            if len(known) >= _MOST_CALLS:
+                known.clear()
+            small = miniatures_of(tensors)
+            return known.setdefault(key, _rehearse(rehearsal, small, autocasts) if small else None)
+
+    return Plan(choose, inputs, inputs)
+
+
+def _on_widened(function: Call, *args: Any, **kwargs: Any) -> Any:
+    return function(*(a.to(widened(a.dtype)) if torch.is_tensor(a) else a for a in args), **kwargs)
+
+
+def _as_autocast_may(step: Step) -> Step:
+    """Devices differ in what autocast widens, so the rehearsal tries both extremes."""
+    return through(step, _on_widened) if step.operation in WIDENED and not step.is_measure else step
+
+
+@functools.lru_cache(maxsize=4096)
+def _rehearse(rehearsal: _Rehearsal, small: Sequence[Miniature], autocasts: bool) -> Call | None:
+    ours = rehearsal.ours.function
+    try:
+        with without_modes(), without_autocast(), saved_tensors():
+            exact = [each.tensor(seed, is_exact=True) for seed, each in enumerate(small)]
+            actual = as_tuple(ours(rehearsal.operator.checked_reference, *exact))
+            if not all(map(agree, actual, rehearsal.exact.function(*exact))):
+                return None
+            return _adapted(rehearsal, [each.tensor(0) for each in small], autocasts)
+    except PROBE_ERRORS:
+        return None
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _layout(tensor: Tensor) -> list[int]:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return [step for size, step in steps if size > 1 and tensor.numel()]
+
+
+def _adapted(rehearsal: _Rehearsal, tensors: Sequence[Tensor], autocasts: bool) -> Call | None:
+    operator, ours = rehearsal.operator, rehearsal.ours.function
+    with saved_tensors() as saved:
+        expected = rehearsal.as_written.function(*tensors)
+    exposed = {
+        _memory(t) for t, flag in zip(tensors, rehearsal.exposed_inputs, strict=True) if flag
+    }
+    writable = exposed - {*map(_memory, saved)}
+    if autocasts:
+        with saved_tensors() as saved:
+            widest = rehearsal.under_autocast.function(*tensors)
+        writable |= exposed - {*map(_memory, saved)}
+        if [each.dtype for each in widest] != [each.dtype for each in expected]:
+            return None
+
+    args: list[Any] = []
+    ours(lambda *given: args.extend(given) or operator.fake(*given), *tensors)
+    before = _casts_of_arguments(operator, args, expected)
+    call = quick_overload(operator.full_name)
+    needs = operator.named(getattr(arg, "requires_grad", False) for arg in args)
+    is_trained = any(vars(needs).values())
+    if before is None or any(each.requires_grad != is_trained for each in expected):
+        return None
+    if is_trained:
+        if any(rehearsal.exposed_results[len(expected) - len(operator.saved_results) :]):
+            return None
+        for index, (name, arg) in enumerate(zip(operator.schema.names, args, strict=True)):
+            is_saved = name in operator.saves(needs) and arg is not None and index not in before
+            if is_saved and _memory(arg) in writable:
+                if index == 0 and operator.saving_copy and not before:
+                    call = operator.saving_copy
+                else:
+                    before[index] = Tensor.clone
+
+    after: dict[int, Call] = {}
+    actual = as_tuple(ours(_around(operator.fake, before, {}), *tensors))
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        if _layout(got) != _layout(wanted):
+            if not wanted.is_contiguous():
+                return None
+            after[index] = functools.partial(_contiguous, dtype=wanted.dtype)
+        elif got.dtype != wanted.dtype:
+            after[index] = methodcaller("to", wanted.dtype)
+    return _around(functools.partial(ours, _around(call, before, {})), {}, after)
+
+
+def _casts_of_arguments(
+    operator: Operator, args: list[Any], expected: Sequence[Tensor]
+) -> dict[int, Call] | None:
+    """So that the operator computes, and returns, in at least the precision of the original."""
+    dtype, casts = expected[0].dtype, dict[int, Call]()
+    if operator.schema.names[-1] == "dtype" and dtype != args[0].dtype:
+        args[-1], casts[len(args) - 1] = dtype, lambda _: dtype
+    has_doubles = any(getattr(arg, "dtype", None) == torch.float64 for arg in args)
+    for index, got in enumerate(as_tuple(operator.fake(*args))):
+        wide = (
+            torch.float64 if has_doubles else torch.promote_types(got.dtype, expected[index].dtype)
+        )
+        if wide not in (got.dtype, args[index].dtype):  # Each result follows one leading argument.
+            casts[index] = methodcaller("to", wide)
+    return None if casts and len({each.dtype for each in expected}) > 1 else casts
+
+
+def _contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.contiguous().to(dtype)
+
+
+def _around(call: Call, before: dict[int, Call], after: dict[int, Callable[..., Any]]) -> Call:
+    """Changes some arguments and some results, by their positions."""
+
+    def adapted(*args: Any) -> Any:
+        found = call(*(before[i](arg) if i in before else arg for i, arg in enumerate(args)))
+        if type(found) is not tuple:
+            return after[0](found) if after else found
+        return tuple(after[i](each) if i in after else each for i, each in enumerate(found))
+
+    return adapted if before or after else call

@@ -1,0 +1,1 @@
+"""What is particular to one library. None of these files imports its library."""

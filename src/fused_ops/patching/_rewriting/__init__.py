@@ -1,0 +1,1 @@
+"""Writes the new source of a module's methods."""

@@ -1,0 +1,276 @@
+"""Rewrites one function. Each span becomes `if guards: fused code, else: what stood there`."""
+
+import ast
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import FunctionType
+from typing import Any
+
+from fused_ops._runtime.decisions import decider
+from fused_ops._runtime.overrides import is_from_torch, is_overridden
+from fused_ops.patching._fusing.match import Fused
+from fused_ops.patching._integrations import hub_kernels, transformers_loss
+from fused_ops.patching._rewriting.findings import Findings, may_hold_a_pattern
+from fused_ops.patching._rewriting.logits import DroppedLogits
+from fused_ops.patching._rewriting.spans import (
+    SpanWriter,
+    find_spans,
+    graph_of,
+    is_sound,
+    own_fusions,
+    parsed,
+)
+from fused_ops.patching._rules import fuse
+from fused_ops.patching._syntax import source
+from fused_ops.patching._syntax.cutting import Cutter, joined, names_in
+from fused_ops.patching._syntax.errors import UnsupportedError
+from fused_ops.patching._syntax.names import Names
+from fused_ops.patching._syntax.uses import Uses, uses_after_each
+from fused_ops.patching._tracing.calls import DROPOUT, OMITTED, Calls, Integrations
+from fused_ops.patching._tracing.guards import makes_no_graph
+from fused_ops.patching._tracing.trace import Trace
+from fused_ops.patching._tracing.tracer import Tracer
+
+INTEGRATIONS = Integrations(
+    attributes=[transformers_loss.attribute],
+    callees=[hub_kernels.callee, transformers_loss.callee],
+    getters=[transformers_loss.getter],
+)
+_DEEPEST = 3  # Of helpers that call helpers.
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What is known about some instructions from the code around them."""
+
+    examples: Mapping[str, Any]
+    arguments: Collection[str]
+    """The variables that still hold what the function was called with."""
+    uses: Uses = field(default_factory=Uses)
+    always: Uses = field(default_factory=Uses)
+    later: Sequence[ast.stmt] | None = ()
+    """All that may run afterwards. None inside a loop."""
+    may_be_caught: bool = False
+    """Then code that runs after an error sees the variables as each statement left them."""
+    drops_logits: bool = False
+    distrusted: frozenset[int] | None = frozenset()
+    """The ids of the children that are called rather than inlined. With None, nothing is fused."""
+    is_first: bool = True
+    """Whether it is reached while nothing is attached to the module."""
+    is_current: bool = True
+    """Whether it is reached with what is attached now."""
+
+
+class FunctionRewriter:
+    def __init__(
+        self, function: FunctionType, kinds: Collection[str], findings: Findings, depth: int = 0
+    ) -> None:
+        self._function, self._kinds, self._findings, self._depth = function, kinds, findings, depth
+        code, self._tree = function.__code__, source.tree_of(function)
+        self._names = Names(function)
+        self._variables = {*code.co_varnames, *code.co_cellvars}
+        self._parameters = source.parameters_of(code)
+        self._cutter = Cutter(self._variables, next(iter(self._parameters), ""), self._names)
+        self._decide, self._run = self._names.variable("decide"), self._names.variable("fused")
+        self._logits: DroppedLogits | None = None
+        for node in ast.walk(self._tree):
+            is_reflective = getattr(node, "id", None) in ("locals", "eval", "exec")
+            if is_reflective or isinstance(node, ast.Nonlocal) or _is_bare_vars(node):
+                raise UnsupportedError(f"it has `{ast.unparse(node)}`, which reaches its variables")
+
+    def rewrite(
+        self, examples: Mapping[str, Any], drops_logits: bool = False, within: _Place | None = None
+    ) -> FunctionType | None:
+        """None if nothing is fused. `within` is the place of the call, for a helper."""
+        function, names = self._function, self._names
+        captured = frozenset(function.__code__.co_cellvars)
+        place = _Place(examples, self._parameters, always=Uses(captured, captured))
+        place = replace(place, uses=place.always, drops_logits=drops_logits)
+        if within:
+            place = replace(place, is_first=within.is_first, is_current=within.is_current)
+        self._logits = DroppedLogits(self._parameters[0], names) if drops_logits else None
+        original = self._tree.body[bool(ast.get_docstring(self._tree)) :]
+        body = self._block(original, place)
+        if self._logits:
+            body = self._logits.around(body, self._findings)
+        if body == original:
+            return None
+        owner = names.constant(function) if within else self._parameters[0]
+        start = parsed(f"{self._decide} = {names.constant(decider)}({owner})")
+        text = source.text_of(source.definition(self._tree.name, self._tree.args, [start, *body]))
+        self._findings.sources.insert(0, f"# In place of {function.__qualname__}\n{text}\n")
+        return source.standing_for(function, source.function_from(text, function, names.constants))
+
+    def _block(self, statements: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
+        if place.may_be_caught and len(statements) > 1:
+            parts = (replace(place, later=None) for _ in statements)
+            return [new for each in statements for new in self._block([each], next(parts))]
+        instructions = [part for each in statements for part in self._cutter.cut(each)]
+        self._findings.multiplies |= place.is_first and any(map(_multiplies, instructions))
+        rewritten = self._instructions(instructions, place)
+        if rewritten == instructions:
+            return list(statements)
+        return joined(rewritten, self._names.temporaries, place.uses.read)
+
+    def _traced(self, instructions: Sequence[ast.stmt], place: _Place) -> Tracer:
+        trace = Trace(self._function, self._names, self._findings.options, place.drops_logits)
+        calls = Calls(trace, INTEGRATIONS, place.distrusted or ())
+        variables = self._variables | self._names.temporaries
+        tracer = Tracer(calls, variables, place.examples, place.arguments)
+        tracer.run(instructions)
+        return tracer
+
+    def _instructions(self, instructions: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
+        tracer, spans = self._traced(instructions, place), {}
+        if place.distrusted is not None:
+            fuse(graph := graph_of(tracer, place.uses), self._kinds, place.drops_logits)
+            spans = find_spans(graph, instructions)
+        uses = uses_after_each(instructions, place.uses, place.always)
+        rewritten, start = list[ast.stmt](), 0
+        while start < len(instructions):
+            end = spans.get(start, start + 1)
+            inner = replace(
+                place,
+                examples=tracer.examples[start],
+                arguments=_unassigned(place.arguments, instructions[:start]),
+                uses=uses[end - 1],
+                later=None if place.later is None else [*instructions[end:], *place.later],
+            )
+            if start in spans:
+                rewritten += self._span(instructions[start:end], inner)
+            elif isinstance(getattr(instructions[start], "value", None), ast.Call):
+                is_opaque = start in tracer.failures and self._depth < _DEEPEST
+                rewritten.append(
+                    self._call(instructions[start], inner) if is_opaque else instructions[start]
+                )
+            else:
+                rewritten.append(self._compound(instructions[start], inner))
+            start = end
+        return rewritten
+
+    def _span(self, instructions: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
+        tracer = self._traced(instructions, place)
+        fuse(graph := graph_of(tracer, place.uses), self._kinds, place.drops_logits)
+        own, trace, writer = own_fusions(graph), tracer.trace, SpanWriter(self._names, tracer)
+        safer = _with_less_trust(place, own, tracer.calls.inlined)
+        if not (own and is_sound(tracer, place.always.read if not place.may_be_caught else ())):
+            return self._instructions(instructions, safer)
+        drops = [node for node in own if node.match.operator == "linear_cross_entropy"]
+        if drops and not (self._logits and self._logits.may_drop(drops, tracer, place.later)):
+            return self._instructions(instructions, safer)
+
+        body = writer.statements(graph.nodes, self._decide, self._run)
+        body += [self._logits.note(writer, node) for node in drops if self._logits]
+        holds = trace.holds_for(place.examples)
+        for node in own:
+            self._findings.add(node, place.is_first, place.is_current and holds)
+        conditions = [
+            f"not {writer.call(is_overridden)}",
+            *(guard.source for guard in trace.guards),
+        ]
+        if all(node.kind != "gate" for node in own):
+            conditions.insert(0, writer.call(makes_no_graph))
+        choice = parsed(f"if {self._decide}({' and '.join(conditions)}): pass")
+        temporaries, kept = self._names.temporaries, place.uses.read
+        choice.body = joined([*body, *writer.ending(tracer, place.uses)], temporaries, kept)
+        safer = replace(safer, is_first=False, is_current=place.is_current and not holds)
+        choice.orelse = joined(self._instructions(instructions, safer), temporaries, kept)
+        return [choice]
+
+    def _compound(self, statement: ast.stmt, place: _Place) -> ast.stmt:
+        """Rewrites the blocks inside it."""
+        if not isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try):
+            return statement
+        if place.distrusted is None:
+            place = replace(place, distrusted=frozenset())
+        if isinstance(statement, ast.With | ast.Try):
+            everything = Uses().including(self._tree).including(statement)
+            always = Uses(
+                everything.read | place.uses.read, everything.exposed | place.uses.exposed
+            )
+            place = replace(place, uses=always, always=always, may_be_caught=True)
+        elif not isinstance(statement, ast.If):  # A loop's next round comes after its body too.
+            always = place.uses.including(statement)
+            place = replace(place, uses=always, always=always)
+        if not isinstance(statement, ast.If):
+            place = replace(place, later=None, arguments=_unassigned(place.arguments, [statement]))
+        blocks = {name: getattr(statement, name, []) for name in ("body", "orelse")}
+        places = dict.fromkeys(blocks, place)
+        if isinstance(statement, ast.If):  # The report leaves out a branch that does not run.
+            tracer = self._traced([], replace(place, drops_logits=False, arguments=()))
+            if (truth := tracer.truth_of(statement.test)) is not None:
+                idle = "orelse" if truth else "body"
+                places[idle] = replace(place, is_first=False, is_current=False)
+        rewritten = {name: self._block(each, places[name]) for name, each in blocks.items() if each}
+        if all(block == blocks[name] for name, block in rewritten.items()):
+            return statement
+        vars(statement := copy.copy(statement)).update(rewritten)
+        return statement
+
+    def _call(self, instruction: Any, place: _Place) -> ast.stmt:
+        """A helper that cannot be inlined is rewritten by itself, and called in its place."""
+        call, tracer = instruction.value, self._traced([], replace(place, drops_logits=False))
+        trace, new = tracer.trace, None
+        with contextlib.suppress(UnsupportedError):
+            callee = tracer.calls.integrated(tracer.value_of(call.func))
+            function, bound = tracer.calls.function_behind(callee)
+            chain = source.beneath_decorators(function)
+            if (
+                chain
+                and not is_from_torch(chain[-1])
+                and may_hold_a_pattern(chain[-1], bool(bound))
+            ):
+                given = [*bound, *map(self._traced([], place).value_of, call.args)]
+                pairs = zip(inspect.getargs(chain[-1].__code__).args, given, strict=False)
+                examples = {name: step.example for name, step in pairs if step}
+                rewriter = FunctionRewriter(chain[-1], self._kinds, self._findings, self._depth + 1)
+                new = rewriter.rewrite(examples, within=place)
+        if not new:
+            return instruction  # type: ignore[no-any-return]
+        for each in chain:
+            trace.check_code(each)
+        name = self._names.constant(source.with_decorators(chain, new), f"fused_{new.__name__}")
+        name = f"{trace.source(functools.partial)}({name}, {bound[0].path})" if bound else name
+        guards = " and ".join(guard.source for guard in trace.guards)
+        instruction, call = copy.copy(instruction), copy.copy(call)
+        call.func = parsed(
+            f"{name} if {self._decide}({guards}) else {ast.unparse(call.func)}"
+        ).value
+        instruction.value = call
+        return instruction  # type: ignore[no-any-return]
+
+
+def _is_bare_vars(node: ast.AST) -> bool:
+    return (
+        isinstance(node, ast.Call) and ast.unparse(node.func) in ("vars", "dir") and not node.args
+    )
+
+
+def _multiplies(instruction: ast.stmt) -> bool:
+    parts = () if hasattr(instruction, "body") else ast.walk(instruction)
+    return any(isinstance(p, ast.Mult) or getattr(p, "attr", "") in ("mul", "mul_") for p in parts)
+
+
+def _unassigned(variables: Collection[str], statements: Sequence[ast.stmt]) -> set[str]:
+    return {*variables} - {name.id for each in statements for name in names_in(each, ast.Store)}
+
+
+def _with_less_trust(place: _Place, fusions: Sequence[Fused], inlined: Sequence[Any]) -> _Place:
+    """For the code that runs if a span's guards fail. The likeliest causes are given up first."""
+    if any(node.match.operator == "linear_cross_entropy" for node in fusions):
+        return replace(place, drops_logits=False)
+    whole = [node for node in fusions if node.match.operator in ("gated_mlp", "packed_mlp")]
+    outputs = [layer.example for node in whole for layer in node.match.results[0].callers[-1:]]
+    layers = [each for each in inlined if hasattr(each, "in_features")]
+    for group in (
+        [*outputs, *(each for each in (DROPOUT, OMITTED) if each in inlined)],
+        layers,
+        inlined,
+    ):
+        if group and place.distrusted is not None:
+            return replace(place, distrusted=place.distrusted | {*map(id, group)})
+    return replace(place, distrusted=None)

@@ -1,0 +1,166 @@
+"""Rewrites the methods of a module. Modules that are alike share the result."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from fused_ops._runtime.overrides import is_from_torch
+from fused_ops._runtime.torch_private import BUFFERS, PARAMETERS, children_of, runs_only_forward
+from fused_ops.patching._integrations import transformers_experts
+from fused_ops.patching._rewriting.findings import Findings, resembles
+from fused_ops.patching._rewriting.function import FunctionRewriter
+from fused_ops.patching._syntax.source import beneath_decorators, parameters_of, with_decorators
+from fused_ops.patching._tracing.trace import is_constant
+
+
+@dataclass
+class Patch:
+    """What a patched module keeps in its `__dict__`."""
+
+    kinds: tuple[str, ...]
+    keep_logits: bool
+    findings: Findings = field(default_factory=Findings)
+    methods: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """Each gets the class's present function, and gives the one to run in its place, or None."""
+
+    def without(self, methods: Collection[str], reason: str) -> "Patch":
+        """`reason` may have a place for the method's name."""
+        if not methods:
+            return self
+        findings = copy.deepcopy(self.findings)
+        for name, kind in itertools.product(methods, self.kinds):
+            is_in_gate = kind == "gate" and "_apply_gate" in self.methods
+            if is_in_gate == (name == "_apply_gate") and findings.operators.pop(kind, None):
+                findings.reasons[kind] = reason.replace("{}", name)
+        left = {name: each for name, each in self.methods.items() if name not in methods}
+        return Patch(self.kinds, self.keep_logits, findings, left)
+
+    def __deepcopy__(self, memo: Any) -> "Patch":
+        return self
+
+    def __reduce__(self) -> Any:
+        """A pickle holds no generated code. An empty set needs no permission to be loaded."""
+        return set, ()
+
+
+class Rewriter:
+    """Of all modules in one call of `patch`."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, list[tuple[Any, Patch]]] = {}
+
+    def patch_for(
+        self, module: nn.Module, base: type, kinds: Sequence[str], keep_logits: bool
+    ) -> Patch:
+        """`base` is the module's class without a patch."""
+        known = self._known.setdefault((base, *kinds, keep_logits), [])
+        for likeness, patch in known:
+            if likeness == _likeness(module, patch.findings.options):
+                return patch
+        patch = Patch(tuple(kinds), keep_logits)
+        if _rewrite_all(patch, module, base):
+            known.append((_likeness(module, patch.findings.options), patch))
+        return patch
+
+
+def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
+    """Returns whether the module has code of its own."""
+    forward, kinds = inspect.getattr_static(base, "forward"), set(patch.kinds) - {"experts"}
+    if hasattr(base, "_apply_gate"):
+        if "experts" in patch.kinds and resembles(module, forward, "experts"):
+            _attempt(
+                patch, base, "forward", ["experts"], transformers_experts.rewrite, module, base
+            )
+        if "gate" in kinds:
+            _attempt(patch, base, "_apply_gate", ["gate"], _rewrite_experts_gate, module, base)
+        return True
+    if type(forward) is not FunctionType or is_from_torch(inspect.unwrap(forward)):
+        return False
+    kinds -= set() if resembles(module, forward, "loss") else {"loss"}
+    drops_logits = "loss" in kinds and not patch.keep_logits
+    _attempt(patch, base, "forward", kinds, _rewrite, module, kinds, drops_logits)
+    return True
+
+
+def _attempt(
+    patch: Patch,
+    base: type,
+    name: str,
+    kinds: Collection[str],
+    rewrite: Callable[..., Any],
+    *args: Any,
+) -> None:
+    chain, findings = beneath_decorators(inspect.getattr_static(base, name)), patch.findings
+    try:
+        if chain and kinds and (new := rewrite(chain, findings, *args)):
+            patch.methods[name] = _while_unchanged(chain, new)
+    except Exception as error:  # Reading a stranger's objects can raise anything.
+        for kind in kinds:
+            findings.operators.pop(kind, None)
+            findings.reasons[kind] = str(error) or f"reading it raised {type(error).__name__}"
+
+
+def _rewrite(
+    chain: Sequence[FunctionType],
+    findings: Findings,
+    module: nn.Module,
+    kinds: Collection[str],
+    drops_logits: bool,
+) -> FunctionType | None:
+    code = chain[-1].__code__
+    if not code.co_argcount:
+        return None
+    rewriter = FunctionRewriter(chain[-1], kinds, findings)
+    new = rewriter.rewrite(
+        {code.co_varnames[0]: module}, drops_logits and "labels" in parameters_of(code)
+    )
+    return new and with_decorators(chain, new)
+
+
+def _rewrite_experts_gate(
+    chain: Sequence[FunctionType], findings: Findings, module: nn.Module, base: type
+) -> FunctionType | None:
+    transformers_experts.check_that_gate_runs(module, base, findings)
+    return _rewrite(chain, findings, module, ["gate"], False)
+
+
+def _while_unchanged(chain: Sequence[FunctionType], new: FunctionType) -> Callable[[Any], Any]:
+    original, codes = chain[0], [(each, each.__code__) for each in chain]
+
+    def choose(function: Any) -> Any:
+        for each, code in codes:
+            if each.__code__ is not code:
+                return None
+        return new if function is original else None
+
+    return choose
+
+
+def _likeness(value: Any, options: Collection[str], depth: int = 3) -> Any:
+    """Equal for objects whose traces would be. Guards check each one anyway."""
+    if isinstance(value, Tensor):
+        return type(value)
+    if is_constant(value):
+        return type(value), value
+    if (
+        inspect.isroutine(value)
+        or isinstance(value, type)
+        or not (depth and hasattr(value, "__dict__"))
+    ):
+        return id(getattr(value, "__func__", value))
+    members = vars(value)
+    found = [
+        type(value),
+        {n: _likeness(members[n], options, depth - 1) for n in options if n in members},
+    ]
+    if isinstance(value, nn.Module):
+        tensors = {n: type(t) for store in (PARAMETERS, BUFFERS) for n, t in members[store].items()}
+        children = {n: _likeness(child, options, depth) for n, child in children_of(value).items()}
+        found += [runs_only_forward(value), tensors, children]
+    return found

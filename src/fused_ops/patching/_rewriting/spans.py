@@ -1,0 +1,109 @@
+"""A span is a run of instructions that fused code can replace. This finds them, and writes that."""
+
+import ast
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from fused_ops.patching._fusing.graph import Graph
+from fused_ops.patching._fusing.match import Fused, Node
+from fused_ops.patching._fusing.rehearsal import rehearsed
+from fused_ops.patching._syntax.cutting import joined
+from fused_ops.patching._syntax.names import Names
+from fused_ops.patching._syntax.uses import Uses
+from fused_ops.patching._tracing.interpreter import RESULT
+from fused_ops.patching._tracing.steps import Form, Step, steps_in
+from fused_ops.patching._tracing.tracer import Tracer
+from fused_ops.patching._tracing.writer import Writer
+
+
+def parsed(line: str) -> Any:
+    return ast.parse(line).body[0]
+
+
+def graph_of(tracer: Tracer, uses: Uses) -> Graph:
+    def held_by(names: Collection[str]) -> set[Any]:
+        return {*steps_in([tracer.variables.get(name) for name in (*names, RESULT)])}
+
+    return Graph(tracer.trace.steps, held_by(uses.read), held_by(uses.exposed))
+
+
+def own_fusions(graph: Graph) -> list[Fused]:
+    """Without those that lie inside one call of a child, whose own patch has them."""
+
+    def is_own(node: Fused) -> bool:
+        calls = {(step.instruction, *step.callers[:1]) for step in node.steps}
+        return len(calls) > 1 or not node.steps[0].callers
+
+    return list(filter(is_own, graph.fusions))
+
+
+def find_spans(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
+    """The start of each, and its end. A fusion inside one compound statement is found there."""
+    ranges = []
+    for node in own_fusions(graph):
+        indices, first = {step.instruction for step in node.steps}, node.inputs[0]
+        if len(indices) == 1 and isinstance(instructions[min(indices)], ast.If):
+            continue
+        # A span that also makes the operator's input can tell that nothing else has that tensor.
+        origin = graph.origin(first)
+        if graph.is_private(first) and origin.stretch == node.steps[-1].stretch:
+            indices.update([origin.instruction] if origin.operation == "linear" else [])
+        ranges.append((min(indices), max(indices) + 1))
+    spans: dict[int, int] = {}
+    for start, end in sorted(ranges):
+        start = next((earlier for earlier, its_end in spans.items() if start < its_end), start)
+        spans[start] = max(end, spans.get(start, 0))
+    return spans
+
+
+class SpanWriter(Writer):
+    def __init__(self, names: Names, tracer: Tracer) -> None:
+        super().__init__(names)
+        self._inlined = {child for step in tracer.trace.steps for child in step.callers}
+
+    def expression(self, step: Step) -> str:
+        """A guard has found each inlined child, by a quicker way than `Module.__getattr__`."""
+        return step.path if step in self._inlined else super().expression(step)
+
+    def statements(self, nodes: Sequence[Node], decide: str, run: str) -> list[ast.stmt]:
+        """`decide` and `run` are names of variables."""
+        written = []
+        for node in nodes:
+            if not isinstance(node, Fused):
+                written.append(parsed(self.line(node)))
+                continue
+            plan = (node.match.planner or rehearsed)(node)
+            results = [*map(self.variable, node.match.results)]
+            self.names.constant(plan.choose, f"plan_{node.match.operator}")
+            choice = parsed(
+                f"if {run} := {decide}({self.call(plan.choose, *plan.checked)}):\n"
+                f"    {', '.join(results)} = {run}({', '.join(map(self.source, plan.passed))})"
+            )
+            fallback = self.statements(node.fallback, decide, run)
+            choice.orelse = joined(fallback, self.names.temporaries, results)
+            written.append(choice)
+        return written
+
+    def ending(self, tracer: Tracer, uses: Uses) -> list[ast.stmt]:
+        """Leaves the variables as the instructions would have."""
+        if RESULT in tracer.variables:
+            return [parsed(f"return {self.source(tracer.variables[RESULT])}")]
+        changed = {n: v for n, v in changed_variables(tracer).items() if n in uses.read}
+        if not changed:
+            return []
+        return [parsed(f"{', '.join(changed)} = {', '.join(map(self.source, changed.values()))}")]
+
+
+def changed_variables(tracer: Tracer) -> Mapping[str, Any]:
+    return {n: value for n, value in tracer.variables.items() if value is not tracer.inputs.get(n)}
+
+
+def is_sound(tracer: Tracer, shared: Collection[str]) -> bool:
+    """Whether guards that are checked before the span say all that the trace took for granted.
+
+    A child that is called may change any option, and nested functions see the `shared` variables.
+    """
+    trace = tracer.trace
+    late = [g for g, stretch in trace.guards.items() if stretch != (0, 0) and not g.is_about_code]
+    is_seen = trace.stretch[1] and not changed_variables(tracer).keys().isdisjoint(shared)
+    return not (late or is_seen or any(step.form == Form.OPAQUE for step in trace.steps))

@@ -1,0 +1,202 @@
+"""Describes logits by the steps that would make them, so that a loss can start from fewer.
+
+Only steps that `patch` has traced ever get a `Head`. Each follower takes a step's function and
+arguments, and raises an error unless it understands them. Then the original steps run.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fused_ops._dispatch import autocast
+from fused_ops._dispatch.checks import WIDEST_ROW, widened
+from fused_ops._runtime import torch_private as private
+from fused_ops.linear._layers import are_plain_layers
+from fused_ops.losses import cross_entropy, linear_cross_entropy
+from fused_ops.patching._fusing.miniatures import is_floating
+
+_LARGEST_SCALE = 256  # The head's input takes the scale, and must stay in the range of float16.
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise ValueError("no operator computes this step")
+
+
+def _outline(like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((), dtype=dtype).expand(shape)
+
+
+@dataclass(frozen=True)
+class Head:
+    """`scale * F.linear(rows, weight, bias)`, or with a cap, `cap * tanh` of that."""
+
+    outline: Tensor
+    """Has the shape, dtype and device of the logits, and one element of memory."""
+    rows: Tensor
+    weight: Tensor | None = None
+    """Without one, `rows` are the logits."""
+    bias: Tensor | None = None
+    moves: tuple[Callable[[Tensor], Tensor], ...] = ()
+    """What is still to be done to the rows."""
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def of_logits(cls, logits: Tensor) -> "Head":
+        _require(is_floating(logits) and not private.has_tangent((logits,)))
+        return cls(_outline(logits, logits.shape, logits.dtype), logits)
+
+    def __getattr__(self, measure: str) -> Any:
+        return getattr(self.outline, measure)
+
+    def __len__(self) -> int:
+        return len(self.outline)
+
+
+def _linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Head:
+    _require(is_floating(input) and are_plain_layers([weight], [bias]))
+    tensors = [each for each in (input, weight, bias) if each is not None]
+    _require(not private.has_tangent(tuple(tensors)) and input.shape[-1:] == weight.shape[1:])
+    _require(min(weight.shape) > 0 and max(weight.shape) <= WIDEST_ROW)
+    kinds = {(autocast.narrowed_dtype(each), each.device) for each in tensors}
+    ((dtype, _),) = kinds
+    return Head(_outline(input, (*input.shape[:-1], len(weight)), dtype), input, weight, bias)
+
+
+def _rows_dtype(head: Head) -> torch.dtype:
+    return head.rows.dtype if head.weight is None else autocast.narrowed_dtype(head.rows)
+
+
+def _cast(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
+    """To a dtype that the operators compute in anyway, on the same device."""
+    given = [*args, *kwargs.values()]
+    _require(all(isinstance(each, torch.dtype) or each == head.device for each in given))
+    dtype = function(head.outline.new_empty(()), *args, **kwargs).dtype
+    _require(dtype in (head.dtype, widened(_rows_dtype(head))))
+    return replace(head, outline=_outline(head.outline, head.shape, dtype))
+
+
+def _regroup(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
+    """The same rows, in other leading dimensions."""
+    outline = function(head.outline, *args, **kwargs)
+    _require((outline.shape[-1:], outline.dtype) == (head.shape[-1:], head.dtype))
+    moves = *head.moves, lambda rows: rows.reshape(*outline.shape[:-1], rows.shape[-1])
+    return replace(head, outline=outline, moves=moves)
+
+
+def _slice(function: Any, head: Head, index: Any) -> Head:
+    """Some of the rows, or some of the classes."""
+    parts = list(index) if type(index) is tuple else [index]
+    bounds = [
+        b for part in parts if type(part) is slice for b in (part.start, part.stop, part.step)
+    ]
+    _require(all(type(part) in (int, slice) or part is ... for part in parts))
+    _require(not any(map(torch.is_tensor, bounds)))
+    outline, gap = head.outline[index], parts.index(...) if ... in parts else len(parts)
+    parts[gap : gap + 1] = [slice(None)] * (head.ndim - len(parts) + (... in parts))
+    *leading, classes = parts
+    _require(type(classes) is slice and outline.shape[-1] > 0)
+    if head.weight is None:
+        return replace(head, outline=outline, moves=(*head.moves, lambda rows: rows[index]))
+    if outline.shape[-1] != head.shape[-1]:
+        bias = None if head.bias is None else head.bias[classes]
+        head = replace(head, weight=head.weight[classes], bias=bias)
+    return replace(head, outline=outline, moves=(*head.moves, lambda rows: rows[(*leading, ...)]))
+
+
+def _times(function: Any, *factors: Any) -> Head:
+    head, number = factors if type(factors[0]) is Head else factors[::-1]
+    _require(type(number) in (int, float) and 0 < number < math.inf)
+    if head.cap is None:
+        return replace(head, scale=head.scale * number)  # type: ignore[no-any-return]
+    return replace(head, cap=head.cap * number)  # type: ignore[no-any-return]
+
+
+def _over(function: Any, head: Head, number: Any) -> Head:
+    _require(type(head) is Head and type(number) in (int, float))
+    return _times(function, head, 1 / number)
+
+
+def _tanh(function: Any, head: Head) -> Head:
+    _require(head.cap is None)
+    return replace(head, cap=1.0)
+
+
+def _plus(function: Any, *terms: Any) -> Head:
+    """The vector joins the bias, so it must need no more precision than that has."""
+    head, vector = terms if type(terms[0]) is Head else terms[::-1]
+    _require(head.cap is None and is_floating(vector) and vector.device == head.device)
+    _require(vector.dtype == head.dtype == _rows_dtype(head) and vector.ndim <= head.ndim)
+    _require(vector.shape[-1:] == head.shape[-1:] and vector.numel() == head.shape[-1])
+    _require(
+        not private.has_tangent((vector,)) and (head.scale >= 1 or vector.dtype != torch.float16)
+    )
+    added = vector.reshape(-1) / head.scale
+    return replace(head, bias=added if head.bias is None else head.bias + added)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Loss:
+    head: Head
+    target: Tensor
+    options: tuple[int, str, float, float | None]
+
+    def compute(self, is_exposed: bool) -> Tensor:
+        head, device = self.head, self.head.device.type
+        rows, weight, bias = head.rows, head.weight, head.bias
+        if weight is not None:
+            rows, weight, bias = autocast.narrowed([rows, weight, bias], device)
+        for move in head.moves:
+            rows = move(rows)
+        # The original may save none of the rows, and then the model is free to overwrite them.
+        is_shared = rows.untyped_storage().data_ptr() == head.rows.untyped_storage().data_ptr()
+        rows = rows.clone() if is_exposed and is_shared and torch.is_grad_enabled() else rows
+        dtype = widened(head.dtype) if autocast.is_enabled(device) else head.dtype
+        with private.without_autocast():
+            if weight is None:
+                return cross_entropy(rows, self.target, *self.options).to(dtype)
+            if not math.isclose(scale := head.scale * (head.cap or 1), 1, rel_tol=1e-15):
+                rows, bias = rows * scale, None if bias is None else bias * scale
+            return linear_cross_entropy(rows, weight, self.target, bias, *self.options).to(dtype)
+
+
+def _cross_entropy(
+    function: Any,
+    input: Head,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+) -> Loss:
+    _require(all(option is None for option in (weight, size_average, reduce)))
+    _require(
+        type(target) is Tensor and (target.dtype, target.layout) == (torch.int64, torch.strided)
+    )
+    _require((input.ndim, target.shape, target.device) == (2, input.shape[:1], input.device))
+    _require(type(ignore_index) is int and reduction in ("none", "mean", "sum"))
+    _require(type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1)
+    _require(1 / _LARGEST_SCALE <= input.scale * (input.cap or 1) <= _LARGEST_SCALE)
+    _require(1e-18 <= (input.cap or 1) <= 1e18 and 0 < input.shape[-1] <= WIDEST_ROW)
+    return Loss(input, target, (ignore_index, reduction, float(label_smoothing), input.cap))
+
+
+MOVES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(["float", "to", "contiguous"], _cast),
+    **dict.fromkeys(["view", "reshape", "flatten"], _regroup),
+    "getitem": _slice,
+}
+ELEMENTWISE = {"mul": _times, "div": _over, "truediv": _over, "tanh": _tanh, "add": _plus}
+FOLLOWERS: dict[str, Any] = {
+    **MOVES,
+    **ELEMENTWISE,
+    "linear": _linear,
+    "cross_entropy": _cross_entropy,
+}

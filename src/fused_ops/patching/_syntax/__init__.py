@@ -1,0 +1,1 @@
+"""Reads, cuts and compiles Python code. Nothing here knows of tensors."""

@@ -1,0 +1,181 @@
+"""Gets the syntax tree of a live function, and makes a function from a changed tree."""
+
+import __future__
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import itertools
+import linecache
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from fused_ops.patching._syntax.errors import UnsupportedError
+from fused_ops.patching._syntax.recording import recorded
+
+_ANNOTATIONS = __future__.annotations.compiler_flag
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+# These depend on what else the compiler saw in the file, and never change what the code does.
+_INCIDENTAL = {"PUSH_NULL", "NOP", "EXTENDED_ARG"}
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
+
+
+def parameters_of(code: CodeType) -> tuple[str, ...]:
+    stars = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + stars]
+
+
+def tree_of(function: FunctionType) -> ast.FunctionDef:
+    """Without decorators, defaults or annotations. It is shared, so it must not be changed."""
+    code = function.__code__
+    if code.co_flags & _SUSPENDS:
+        raise UnsupportedError(f"{code.co_name} is a generator")
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    return _matching_tree(code, text) or recorded(function)
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The file's import has shown them already.
+            nodes = ast.walk(ast.parse(text))
+    except SyntaxError:
+        return []
+    return [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _matching_tree(code: CodeType, text: str) -> ast.FunctionDef | None:
+    """The file may have changed since its import, so the tree must compile to the live code."""
+    for node in _definitions(text):
+        lines = [each.lineno for each in (node, *getattr(node, "decorator_list", ()))]
+        if code.co_firstlineno not in lines:
+            continue
+        arguments = copy.deepcopy(node.args)
+        arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+        for argument in ast.walk(arguments):
+            if isinstance(argument, ast.arg):
+                argument.annotation = None
+        body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+        tree = definition(code.co_name.strip("<>").replace("lambda", "forward"), arguments, body)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            again = _code_of(ast.unparse(tree), code.co_freevars, code.co_flags & _ANNOTATIONS)
+        if _behaviour(again) == _behaviour(code):
+            return tree
+    return None
+
+
+def _behaviour(code: CodeType) -> list[Any]:
+    every = list(dis.get_instructions(code))
+    kept = [each for each in every if each.opname not in _INCIDENTAL]
+
+    def argument(instruction: dis.Instruction) -> Any:
+        if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+            return sum(each.offset < instruction.argval for each in kept)
+        if isinstance(value := instruction.argval, CodeType):
+            return _behaviour(value)
+        # Python 3.10 loads the qualified name of each nested function as a constant.
+        is_qualified = type(value) is str and ".<locals>." in value
+        return value.rpartition(".")[2] if is_qualified else (type(value), value)
+
+    steps = [(each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(each)) for each in kept]
+    return [parameters_of(code), *steps]
+
+
+def definition(name: str, arguments: ast.arguments, body: Sequence[ast.stmt]) -> ast.FunctionDef:
+    tree: Any = ast.parse(f"def {name}(): pass").body[0]
+    tree.args, tree.body = arguments, list(body)
+    return ast.fix_missing_locations(tree)  # type: ignore[no-any-return]
+
+
+def text_of(tree: ast.AST) -> str:
+    """A long condition gets a line for each of its parts."""
+
+    def wrapped(found: re.Match[str]) -> str:
+        indent, start, condition = found.groups()
+        parts = getattr(ast.parse(condition, mode="eval").body, "values", None)
+        if not parts or not isinstance(ast.parse(condition, mode="eval").body.op, ast.And):  # type: ignore[attr-defined]
+            return found[0]
+        texts = (
+            f"({ast.unparse(p)})"
+            if isinstance(p, ast.BoolOp | ast.IfExp | ast.NamedExpr | ast.Lambda)
+            else ast.unparse(p)
+            for p in parts
+        )
+        return (
+            f"{indent}{start}\n{indent}    " + f"\n{indent}    and ".join(texts) + f"\n{indent}):"
+        )
+
+    return re.sub(r"(?m)^( +)((?:el)?if _decide\()(.{70,})\):$", wrapped, ast.unparse(tree))
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_of(source: str, enclosed: tuple[str, ...], flags: int, title: str = "") -> CodeType:
+    """Equal source gives the same object, so that torch.compile compiles it only once."""
+    tree = ast.parse(source)
+    outer = ast.parse(f"def enclosing({', '.join(enclosed)}): pass")
+    name = tree.body[0].name  # type: ignore[attr-defined]
+    # A function that mentions its own name means a global, unless it encloses that name.
+    declaration = ast.parse("" if name in enclosed else f"global {name}").body
+    outer.body[0].body = [*declaration, *tree.body]  # type: ignore[attr-defined]
+    filename = f"<fused_ops.patch of {title} {hash(source) % 2**24:06x}>"
+    if title:  # So that tracebacks show the lines.
+        linecache.cache[filename] = len(source), None, source.splitlines(True), filename
+    _, _, code, *_ = with_nested(compile(outer, filename, "exec", flags, dont_inherit=True))
+    return code
+
+
+def function_from(source: str, original: FunctionType, constants: Mapping[str, Any]) -> Any:
+    """It shares the original's globals and enclosed variables, so it sees their later changes."""
+    old = original.__code__
+    cells = dict(zip(old.co_freevars, original.__closure__ or (), strict=True))
+    cells |= {name: CellType(value) for name, value in constants.items() if name in source}
+    flags, title = old.co_flags & _ANNOTATIONS, original.__qualname__
+    code = _code_of(source + "\n", tuple(cells), flags, title)
+    return FunctionType(
+        code, original.__globals__, None, None, (*map(cells.get, code.co_freevars),)
+    )  # type: ignore[arg-type]
+
+
+def standing_for(original: FunctionType, function: FunctionType) -> FunctionType:
+    function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
+    functools.update_wrapper(function, original)
+    return function
+
+
+def beneath_decorators(function: Any) -> list[FunctionType]:
+    """The function, and each that it wraps and encloses, down to the one that the user wrote."""
+    if type(function) is not FunctionType:
+        return []
+    wrapped = vars(function).get("__wrapped__")
+    is_enclosed = wrapped and any(_has(cell, wrapped) for cell in function.__closure__ or ())
+    return [function, *(beneath_decorators(wrapped) if is_enclosed else ())]
+
+
+def with_decorators(chain: Sequence[FunctionType], function: FunctionType) -> FunctionType:
+    """Copies of the chain's decorators, around a function that takes the last one's place."""
+    for outer, inner in reversed(list(itertools.pairwise(chain))):
+        cells = (CellType(function) if _has(c, inner) else c for c in outer.__closure__ or ())
+        twin = FunctionType(outer.__code__, outer.__globals__, None, None, tuple(cells))
+        function = standing_for(outer, twin)
+    return function
+
+
+def _has(cell: CellType, value: Any) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # It is empty.
+        return False

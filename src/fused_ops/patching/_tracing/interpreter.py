@@ -1,0 +1,286 @@
+"""Runs a syntax tree on steps in place of values. What it cannot follow for certain, it refuses."""
+
+import ast
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
+from typing import Any, Protocol
+
+from torch.backends import mps
+
+from fused_ops.patching._syntax.cutting import names_in
+from fused_ops.patching._syntax.errors import UnsupportedError
+from fused_ops.patching._syntax.source import function_from
+from fused_ops.patching._tracing.steps import MEASURES, Form, Star, Step, leaves, steps_in
+from fused_ops.patching._tracing.trace import Trace, is_constant
+from fused_ops.patching._tracing.writer import BINARY
+
+RESULT = "return"
+"""The variable that holds what a function returns. No real one can have that name."""
+
+
+def unpacked(values: Any, count: int) -> tuple[Any, ...]:
+    items = tuple(values)
+    if len(items) != count:
+        raise ValueError(f"expected {count} values to unpack, but got {len(items)}")
+    return items
+
+
+def cast_if(if_true: Any, if_false: Any, condition: Any) -> Any:
+    return if_true if condition else if_false
+
+
+class Calls(Protocol):
+    trace: Trace
+
+    def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def method(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def attribute(self, owner: Any, name: str) -> Any: ...
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any: ...
+    def is_none(self, value: Any) -> bool: ...
+
+
+class Interpreter:
+    """Of one call of one function."""
+
+    def __init__(self, function: FunctionType, variables: dict[str, Any], calls: Calls) -> None:
+        self.function, self.variables, self.calls = function, variables, calls
+        self.trace = calls.trace
+
+    def run(self, statements: Sequence[ast.stmt]) -> None:
+        for statement in statements:
+            if RESULT not in self.variables:
+                self._execute(statement)
+
+    def _execute(self, node: ast.stmt) -> None:
+        match node:
+            case ast.Assign():
+                value = self.evaluate(node.value)
+                for target in node.targets:
+                    self._assign(target, value)
+            case ast.AnnAssign(value=ast.expr() as given):
+                self._assign(node.target, self.evaluate(given))
+            case ast.Return():
+                self.variables[RESULT] = self.evaluate(node.value) if node.value else None
+            case ast.If():
+                self._branch(node)
+            case ast.For(orelse=[]):
+                for item in self.items(self.evaluate(node.iter)):
+                    self._assign(node.target, item)
+                    self.run(node.body)
+            case ast.Assert():
+                self._keep_check(node)
+            case ast.Pass() | ast.Expr(value=ast.Constant()):
+                pass
+            case _:
+                raise UnsupportedError(f"it runs `{ast.unparse(node).splitlines()[0]}`")
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        code = self.function.__code__
+        if isinstance(target, ast.Name):
+            # Python 3.11 and earlier do not list the variables of a comprehension.
+            is_outer = target.id in code.co_freevars or target.id in code.co_names
+            if is_outer and target.id not in (*code.co_varnames, *code.co_cellvars):
+                raise UnsupportedError(f"it assigns to `{target.id}`")
+            self.variables[target.id] = value
+            return
+        if not isinstance(target, ast.Tuple | ast.List):
+            raise UnsupportedError(f"it assigns to `{ast.unparse(target)}`")
+        count = len(target.elts)
+        if isinstance(value, Step) and not value.is_known:
+            whole = self.calls.apply(unpacked, value, count)
+            value = [self.calls.apply(operator.getitem, whole, i) for i in range(count)]
+        for each, item in zip(target.elts, self.items(value), strict=True):
+            self._assign(each, item)
+
+    def _branch(self, node: ast.If) -> None:
+        if type(node.body[0]) is ast.Raise and not node.orelse:
+            return self._keep_check(node)
+        condition = self._condition(node.test)
+        if not isinstance(condition, Step):
+            return self.run(node.body if condition else node.orelse)
+        # Both sides are taken at once if they only cast, as T5's norm does for its weight's dtype.
+        first, sides = len(self.trace.steps), []
+        for block in (node.body, node.orelse):
+            sides.append(Interpreter(self.function, dict(self.variables), self.calls))
+            sides[-1].run(block)
+        if_true, if_false = (side.variables for side in sides)
+        new, changed = (
+            self.trace.steps[first:],
+            [n for n in if_true if if_true[n] is not if_false.get(n)],
+        )
+        only_casts = all(s.is_cast or s.is_measure or s.operation in ("load", "read") for s in new)
+        if not (condition.is_measure and only_casts and if_true.keys() == if_false.keys()):
+            raise UnsupportedError("it branches on what is known only at run time")
+        for name in changed:
+            if _before_casts(if_true[name]) is not _before_casts(if_false[name]):
+                raise UnsupportedError("it branches on what is known only at run time")
+        for name in changed:
+            self.variables[name] = self.calls.apply(
+                cast_if, if_true[name], if_false[name], condition
+            )
+
+    def _keep_check(self, node: ast.Assert | ast.If) -> None:
+        """A statement that may only raise an error goes on as it is, in a function of its own."""
+        if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
+            raise UnsupportedError("it assigns to a variable inside a check")
+        first = len(self.trace.steps)
+        if self._condition(node.test) is not isinstance(node, ast.Assert):
+            del self.trace.steps[first:]
+            self._as_function(node, "check")
+
+    def _as_function(self, node: ast.stmt, operation: str) -> Step:
+        names = [*{each.id: 0 for each in names_in(node) if each.id in self.variables}]
+        body = ast.unparse(node).replace("\n", "\n    ")
+        source = f"def {operation}({', '.join(names)}):\n    {body}"
+        function = function_from(source, self.function, {})
+        return self.trace.add(operation, Form.FUNCTION, function, *map(self.variables.get, names))
+
+    def _condition(self, node: ast.expr) -> Any:
+        """A bool, or a step."""
+        value = self.trace.plain(self.evaluate(node))
+        if Star in map(type, value if type(value) in (tuple, list) else ()) or (
+            type(value) is dict and "**" in value
+        ):
+            raise UnsupportedError("it branches on what is known only at run time")
+        return value if isinstance(value, Step) else bool(value)
+
+    def decide(self, node: ast.expr) -> bool:
+        return self._truth(self._condition(node))
+
+    def _truth(self, value: Any) -> bool:
+        if not is_constant(value):
+            raise UnsupportedError("it branches on what is known only at run time")
+        return bool(value)
+
+    def items(self, value: Any) -> list[Any]:
+        if isinstance(value, Step) and value.is_known:
+            return self.trace.items(value)
+        if type(value) not in (tuple, list) or Star in map(type, value):
+            raise UnsupportedError("it loops over what is known only at run time")
+        return list(value)
+
+    def _spread(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
+        for node in nodes:
+            if not isinstance(node, ast.Starred):
+                yield self.evaluate(node)
+            elif type(value := self.trace.plain(self.evaluate(node.value))) in (tuple, list):
+                yield from value
+            else:
+                yield Star(value)
+
+    def evaluate(self, node: ast.expr | None) -> Any:
+        calls = self.calls
+        match node:
+            case None | ast.Constant():
+                return node and node.value
+            case ast.Name():
+                code = self.function.__code__
+                if node.id in self.variables or node.id in (*code.co_varnames, *code.co_cellvars):
+                    return self.variables[node.id]
+                return self.trace.outer_variable(self.function, node.id)
+            case ast.Attribute():
+                return calls.attribute(self.evaluate(node.value), node.attr)
+            case ast.Tuple() | ast.List():
+                return (tuple if isinstance(node, ast.Tuple) else list)(self._spread(node.elts))
+            case ast.Slice():
+                return slice(*map(self.evaluate, (node.lower, node.upper, node.step)))
+            case ast.Subscript():
+                return self._item(self.evaluate(node.value), self.evaluate(node.slice))
+            case ast.BinOp() if type(node.op) in BINARY:
+                return calls.apply(
+                    BINARY[type(node.op)], *map(self.evaluate, (node.left, node.right))
+                )
+            case ast.UnaryOp(op=ast.USub()):
+                return calls.apply(operator.neg, self.evaluate(node.operand))
+            case ast.UnaryOp(op=ast.Not()):
+                return calls.apply(operator.not_, self._condition(node.operand))
+            case ast.BoolOp():
+                for each in node.values[:-1]:
+                    value = self.trace.plain(self.evaluate(each))
+                    if self._truth(value) is isinstance(node.op, ast.Or):
+                        return value
+                return self.evaluate(node.values[-1])
+            case ast.IfExp():
+                return self.evaluate(node.body if self.decide(node.test) else node.orelse)
+            case ast.NamedExpr():
+                self._assign(node.target, value := self.evaluate(node.value))
+                return value
+            case ast.Compare():
+                return self._compare(node)
+            case ast.Call():
+                return self._call(node)
+            case ast.ListComp(generators=[loop]) | ast.GeneratorExp(generators=[loop]):
+                return self._comprehension(node, loop)
+        raise UnsupportedError(f"it computes `{ast.unparse(node)}`")
+
+    def _item(self, container: Any, index: Any) -> Any:
+        if isinstance(container, Step) and not container.is_known:
+            return self.calls.apply(operator.getitem, container, index)
+        return type(container if type(container) is list else ())(self.items(container))[
+            self.trace.plain(index)
+        ]
+
+    def _compare(self, node: ast.Compare) -> Any:
+        values = [*map(self.evaluate, (node.left, *node.comparators))]
+        result: Any = True
+        for sign, left, right in zip(node.ops, values, values[1:], strict=False):
+            if isinstance(sign, ast.Is | ast.IsNot) and right is None:
+                holds = self.calls.is_none(left) is isinstance(sign, ast.Is)
+            elif isinstance(sign, ast.In | ast.NotIn):
+                holds = self.calls.apply(operator.contains, right, left)
+                holds = (
+                    holds if isinstance(sign, ast.In) else self.calls.apply(operator.not_, holds)
+                )
+            elif right == "mps" and _is_device_type(left) and not mps.is_built():
+                holds = BINARY[type(sign)](
+                    "another", right
+                )  # Only torch for macOS has that device.
+            else:
+                holds = self.calls.apply(BINARY[type(sign)], left, right)
+            result = holds if result is True else self.calls.apply(operator.and_, result, holds)
+        return result
+
+    def _call(self, node: ast.Call) -> Any:
+        is_member = isinstance(node.func, ast.Attribute)
+        callee = self.evaluate(node.func.value if is_member else node.func)  # type: ignore[attr-defined]
+        args, kwargs = list(self._spread(node.args)), {}
+        for keyword in node.keywords:
+            value = self.evaluate(keyword.value)
+            given = {keyword.arg: value} if keyword.arg else value
+            given = given if type(given) is dict else {"**": given}
+            if given.keys() & kwargs.keys():
+                raise UnsupportedError("it gives an argument twice")
+            kwargs |= given
+        if isinstance(node.func, ast.Attribute):
+            return self.calls.method(callee, node.func.attr, args, kwargs)
+        return self.calls.call(callee, args, kwargs)
+
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, loop: ast.comprehension) -> Any:
+        if isinstance(node, ast.ListComp) and self._only_measures(node):
+            return self._as_function(ast.Return(node), "measure")
+        inner, results = Interpreter(self.function, dict(self.variables), self.calls), []
+        for item in self.items(self.evaluate(loop.iter)):
+            inner._assign(loop.target, item)
+            if all(map(inner.decide, loop.ifs)):
+                results.append(inner.evaluate(node.elt))
+        return results
+
+    def _only_measures(self, node: ast.expr) -> bool:
+        """Such as `[size if i == 1 else 1 for i, size in enumerate(x.shape)]`."""
+        attributes = [part for part in ast.walk(node) if isinstance(part, ast.Attribute)]
+        measured = {id(part.value) for part in attributes}
+        own = {name.id for name in names_in(node, ast.Store)} | {"enumerate", "range", "len"}
+        others = [n.id for n in names_in(node) if id(n) not in measured and n.id not in own]
+        values = leaves([self.variables.get(name, object()) for name in others])
+        return all(part.attr in MEASURES for part in attributes) and all(
+            is_constant(value) or any(s.is_measure for s in steps_in(value)) for value in values
+        )
+
+
+def _before_casts(value: Any) -> Any:
+    return _before_casts(value.args[0]) if isinstance(value, Step) and value.is_cast else value
+
+
+def _is_device_type(value: Any) -> bool:
+    return isinstance(value, Step) and (value.form, value.target) == (Form.ATTRIBUTE, "type")
