@@ -182,7 +182,7 @@ class _RmsNormSavingCopy(_RmsNorm):
     def saves(self, needs: Named) -> tuple[str, ...]:
         return "weight", "copy"
 
-    def backward(self, needs: Named, grad: Tensor, x: Any, *others: Any) -> Gradients:  # type: ignore[override]
+    def backward(self, needs: Named, grad: Tensor, x: Any, *others: Any) -> Gradients:
         return super().backward(needs, grad, others[-1], *others[:-1])
 
     def differentiable_backward(self, needs: Named, grad: Any, x: None, *others: Any) -> Gradients:
@@ -364,9 +364,8 @@ def empty_gradients(
 
 
 register(_RmsNorm("rms_norm"))
-_rms_norm = quick_overload(
-    "rms_norm"
-)  # Jagged tensors would mistake the name without its overload.
+# In a compiled graph, a jagged tensor would mistake the name without its overload for PyTorch's.
+_rms_norm = quick_overload("rms_norm")
 _add_rms_norm = register(_AddRmsNorm("add_rms_norm"))
 _layer_norm = register(_LayerNorm("layer_norm"))
 _backward = register_private("_norm_backward", _backward_fake)

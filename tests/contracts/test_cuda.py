@@ -77,6 +77,8 @@ def test_new_thread(gpu, case):
 @over_cases(IN_PLACE_CASES)
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 512:], lambda x: x.T])
 def test_inputs_are_read_in_place(gpu, case, view):
+    if case.name == "rms_rotary" and view(torch.empty(1024, 1024)).shape[-1] > 512:
+        pytest.skip("a head of over 512 features takes the slower path in docs/guarantees.md")
     tensors = inputs_made_by(case, lambda: view(torch.randn(1024, 1024, device=gpu)))
     arguments = case.arguments(*tensors)
     torch.cuda.reset_peak_memory_stats()

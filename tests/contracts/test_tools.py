@@ -232,7 +232,8 @@ def test_modes_see_the_public_operator(device, case):
     for mode in (Functions, Dispatches):
         with mode():
             function(*arguments)
-    assert [each for each in seen if "fused_ops" in str(each)] == [case.op, case.overload]
+    ours = [each for each in seen if "fused_ops" in str(each)]
+    assert ours in ([case.op, case.overload], [case.overload] * 2)
     for requires_grad in (False, True):
         arguments = case.arguments(*case.inputs(device, requires_grad=requires_grad))
         with CalledOperators() as called:

@@ -18,6 +18,8 @@ PYTHON = [
     "patching/_fusing",
     "patching/_integrations",
     "patching/_rules",
+    "patching/_rewriting/findings",
+    "patching/_integrations/transformers_experts",
     "patching/_rewriting",
     "patching",
     "comparison",

@@ -99,3 +99,39 @@ def test_demo():
     output = run_python("-m", "fused_ops")
     assert fused_ops.build_info() in output
     assert all(case.name in output for case in CASES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "is_fused"),
+    [("_any_requires_grad", True), ("_FunctionBase", True), ("_len_torch_function_stack", False)],
+)
+def test_torch_without_a_private_name(name, is_fused):
+    """It costs a fast path, or the fusions that it guards, but never the import or a result."""
+    script = f"""
+import torch
+found = torch._C.{name}
+del torch._C.{name}
+import fused_ops
+torch._C.{name} = found
+from blocks import block, operators_in_same_call
+import copy
+patched = copy.deepcopy(original := block())
+report = fused_ops.patch(patched)
+print(sorted(operators_in_same_call(patched, original)), report.patched)
+print({name!r} in str(report))
+x = torch.randn(4, 6, dtype=torch.float64, requires_grad=True)
+assert torch.autograd.gradcheck(fused_ops.geglu, x)
+"""
+    expected = ["['gated_mlp'] ['']", "False"] if is_fused else ["[] []", "True"]
+    assert run_python("-c", script).splitlines() == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "order", ["torch.compiler.config, fused_ops", "fused_ops, torch._inductor"]
+)
+def test_compiled_graphs_are_cached_for_one_release(order):
+    script = f"import {order}; print(torch.compiler.config.cache_key_tag)"
+    tag = run_python("-c", script, TORCH_COMPILE_CACHE_KEY_TAG="mine")
+    assert tag == f"mine fused_ops {fused_ops.__version__}\n"

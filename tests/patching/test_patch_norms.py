@@ -126,6 +126,18 @@ def test_look_alikes_stay(forward):
     assert type(patched) is type(original)
 
 
+@pytest.mark.parametrize(
+    ("forward", "size"),
+    [
+        (lambda s, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-30), 0.0),
+        (lambda s, x: unit(x.double(), s.eps).type_as(x), 1e20),
+    ],
+)
+def test_edges_that_only_the_original_survives(forward, size):
+    (patched, original), x = twins(forward), torch.full((2, 8), size)
+    assert_close(patched(x), original(x))
+
+
 @pytest.mark.parametrize("lay_out", [lambda x: x[:8].expand(3, 8), lambda x: x.unfold(0, 8, 1)])
 def test_repeated_elements_keep_eagers_layout(lay_out):
     (patched, original), x = twins(), lay_out(torch.randn(10))

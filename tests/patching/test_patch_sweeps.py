@@ -34,3 +34,14 @@ def test_every_language_model_of_transformers(kind):
     built = len(fused) + sum(map(len, others.values()))
     assert len(fused) >= 0.8 * built
     assert built > len(unbuilt)
+
+
+@pytest.mark.parametrize(
+    ("library", "every"), [("transformers", 60), ("diffusers", 6), ("timm", 5)]
+)
+def test_no_model_makes_patch_raise(library, every):
+    from every_model import sweep
+
+    pytest.importorskip(library)
+    reports = sweep(library, every).values()
+    assert sum(map(bool, reports)) > 0.7 * len(reports)

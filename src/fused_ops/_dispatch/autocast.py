@@ -27,7 +27,7 @@ def widened_twin(operator: Operator) -> Operator:
     def widen(result: Tensor) -> Tensor:
         return result.new_empty_strided(result.shape, result.stride(), dtype=widened(result.dtype))
 
-    twin = copy.copy(operator)
+    twin, batched = copy.copy(operator), operator.batched
     Operator.__init__(
         twin, "_" + operator.full_name.replace(operator.name, f"{operator.name}_widened", 1)
     )
@@ -35,7 +35,7 @@ def widened_twin(operator: Operator) -> Operator:
         checks=operator.checks,
         fake=lambda *args: map_results(widen, operator.fake(*args)),
         reference=lambda *args: operator.reference(*_widen(args)),
-        batched=lambda in_dims, *args: operator.batched(in_dims, *_widen(args)),
+        batched=batched and (lambda in_dims, *args: batched(in_dims, *_widen(args))),
     )
     return twin
 

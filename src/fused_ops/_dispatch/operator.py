@@ -44,6 +44,8 @@ class Operator(ABC):
     """Names for the last results, if the backward uses them. It gets them as intermediates."""
     takes_missing_grads = False
     """Whether `grad` may hold None for a result that nothing used, and not zeros."""
+    batched: Callable[..., Any] | None = None
+    """A method of `in_dims` and the arguments, for vmap. Without one, `reference` runs there."""
     saving_copy: Call | None = None
     """A call like the operator's, for training, after which the first tensor may be overwritten."""
     flops: Callable[..., int] | None = None
@@ -93,10 +95,6 @@ class Operator(ABC):
         named = self.named(args[: len(self.schema.names)])
         grads = as_tuple(grad)[: self.schema.results]
         return differentiate(self.reference, needs, grads, **vars(named))
-
-    def batched(self, in_dims: Named, *args: Any, **kwargs: Any) -> Any:
-        """The result under vmap, with the batch first. By default no kernel runs."""
-        return torch.vmap(self.reference, tuple(vars(in_dims).values()))(*args)
 
     @abstractmethod
     def sharding(self, *args: Any, **kwargs: Any) -> Rule:

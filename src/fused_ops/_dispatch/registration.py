@@ -100,15 +100,16 @@ def _connect_training(operator: Operator) -> None:
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "AutogradNestedTensor")
 
 
-def _connect(operator: Operator) -> None:
-    op, defaults = operator.overload, operator.schema.defaults
+def _batched(operator: Any, info: Any, in_dims: Sequence[int | None], *given: Any) -> Any:
+    args = *given, *operator.schema.defaults[len(given) :]
+    dims = *in_dims, *[None] * (len(args) - len(given))
+    operator.check(*map(on_meta, args, dims))  # Errors speak of one example, as callers do.
+    results = operator.batched(operator.named(dims), *args)
+    return results, map_results(lambda _: 0, results)
 
-    def batched(info: Any, in_dims: Sequence[int | None], *given: Any) -> tuple[Any, Any]:
-        args = *given, *defaults[len(given) :]
-        dims = *in_dims, *[None] * (len(args) - len(given))
-        operator.check(*map(on_meta, args, dims))  # Errors speak of one example, as callers do.
-        results = operator.batched(operator.named(dims), *args)
-        return results, map_results(lambda _: 0, results)
+
+def _connect(operator: Operator) -> None:
+    op = operator.overload
 
     def without_kernel(*args: Any) -> Any:
         empty = operator.checked_fake(*args)  # Compiled graphs rely on its strides.
@@ -118,7 +119,11 @@ def _connect(operator: Operator) -> None:
     AUTOGRADS[operator] = Autograd(operator)
     private.tag_as_pt2_compliant(op)
     torch.library.register_fake(op, operator.with_defaults(operator.checked_fake), lib=LIBRARY)
-    torch.library.register_vmap(op, batched, lib=LIBRARY)
+    if operator.batched:
+        torch.library.register_vmap(op, partial(_batched, operator), lib=LIBRARY)
+    else:
+        reference = operator.with_defaults(operator.checked_reference)
+        LIBRARY.impl(op, reference, "FuncTorchBatchedDecomposition")
     for name in _OTHER_BACKENDS:
         LIBRARY.impl(op, operator.with_defaults(without_kernel), name)
     LIBRARY.impl(op, operator.around_kernel(AUTOGRADS[operator].kernel()), "Autograd")

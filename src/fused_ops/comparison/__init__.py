@@ -148,9 +148,9 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
             is_smaller = fusion.kind == "gate" and fusion.operator != fusion.largest
             cause = "a child is no plain nn.Linear, or a dropout is on"
             return f"ran only {ran}, since {cause}" if is_smaller else None
-        if not observer.has_entered(label):  # A parent's fusion may have taken a norm in.
+        if not observer.has_entered(label):  # Its parent's patch may have inlined it.
             parent = _label(fusion.module.rpartition(".")[0])
-            return None if fusion.kind == "norm" and observer.operators(parent) else "not called"
+            return None if observer.operators(parent) and fusion.module else "not called"
         if is_overridden():
             return "ran their own code, since a global hook or a mode is active"
         if fusion.kind == "loss":

@@ -58,9 +58,7 @@ def patch(
         if patches[name].methods:
             report.sources[name] = "\n".join(found.sources)
         for kind in patches[name].kinds:
-            reason = (
-                readers.get(name) if kind == "loss" and name in readers else found.reasons.get(kind)
-            )
+            reason = (kind == "loss" and readers.get(name)) or found.reasons.get(kind)
             if kind in found.operators:
                 current = ", ".join(found.current.get(kind, ())) or None
                 report.fusions.append(Fusion(kind, name, current, ", ".join(found.operators[kind])))
@@ -83,9 +81,8 @@ def _readers_of_logits(modules: Mapping[str, nn.Module]) -> dict[str, str]:
         path = name.split(".")
         for depth in range(len(path)):
             if not only_passes_on(outer := modules[".".join(path[:depth])], path[depth:]):
-                reasons[name] = (
-                    f"{type(outer).__name__} may read its result, so it keeps its logits"
-                )
+                reader = type(outer).__name__
+                reasons[name] = f"{reader} may read its result, so it keeps its logits"
     return reasons
 
 

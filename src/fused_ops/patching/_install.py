@@ -22,6 +22,7 @@ from fused_ops.patching._rewriting.module import Patch, Rewriter
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import function_from
 from fused_ops.patching._tracing.calls import BASE
+from fused_ops.patching._tracing.guards import is_method
 
 PATCH = "_fused_ops_patch"
 _METHODS = "forward", "_apply_gate"
@@ -77,9 +78,7 @@ def uninstall(module: nn.Module) -> None:
     """The subclass stays while another class builds on it, or someone has put a method on it."""
     vars(module).pop(PATCH, None)
     cls: Any = type(module)
-    if cls is _our_class(module) and all(
-        vars(cls).get(n) is f for n, f in cls._fused_ops_methods.items()
-    ):
+    if cls is _our_class(module) and cls._fused_ops_methods.items() <= vars(cls).items():
         _change_class(module, cls, getattr(cls, BASE))
 
 
@@ -154,9 +153,7 @@ def _calls_super_of_own_class(code: CodeType) -> bool:
         return False
     names = [i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD")]
     starts = (names[i + 1 : i + 3] for i, name in enumerate(names) if name == "super")
-    return any(
-        start[:1] == ["type"] or start == [*code.co_varnames[:1], "__class__"] for start in starts
-    )
+    return any(s[:1] == ["type"] or s == [*code.co_varnames[:1], "__class__"] for s in starts)
 
 
 def _new_class(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
@@ -187,25 +184,19 @@ def _change_class(module: nn.Module, old: type, new: type) -> None:
 
 def _bindings(module: nn.Module, function: Any) -> list[str]:
     """The attributes that hold the method, as `_old_forward` does under a device map."""
-    methods = ((k, v) for k, v in vars(module).items() if isinstance(v, MethodType))
-    return [
-        name for name, bound in methods if bound.__func__ is function and bound.__self__ is module
-    ]
+    return [name for name, bound in vars(module).items() if is_method(bound, function, module)]
 
 
 def _is_reached(module: nn.Module, base: type, name: str) -> bool:
     """Whether a call gets to the subclass's method, through any wrapper that the instance has."""
-    bound = {
-        *_bindings(module, getattr(type(module), name)),
-        *_bindings(module, getattr(base, name)),
-    }
+    ours = getattr(_subclasses.get(base), name, None)
+    rebound = {*_bindings(module, getattr(base, name)), *_bindings(module, ours)}
     wrapper = vars(module).get(name)
     while wrapper is not None:
         function = getattr(wrapper, "__func__", wrapper)
+        # A device map's wrapper calls `_old_forward`, which changes with the class.
         code = getattr(getattr(function, "func", function), "__code__", None)
-        if code and not bound.isdisjoint([name, *code.co_names][name not in bound :]):
-            return True
-        if function is getattr(_our_class(module) or _subclasses.get(base), name, None):
+        if function is ours or name in rebound or rebound & {*getattr(code, "co_names", ())}:
             return True
         wrapper = getattr(function, "__wrapped__", None)
     return name not in vars(module)

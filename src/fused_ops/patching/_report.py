@@ -44,7 +44,7 @@ class PatchReport:
             for each in fusions
         ]
         self.refusals = state.get("refusals") or [
-            Refusal("gate", *item) for item in skipped.items()
+            Refusal("gate", *each) for each in skipped.items()
         ]
         self.sources = state.get("sources", {})
 

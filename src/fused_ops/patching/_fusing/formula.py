@@ -1,20 +1,15 @@
 """Turns pure steps into a function, so that they can be tried on small tensors."""
 
-import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fused_ops.patching._syntax.names import Names
 from fused_ops.patching._tracing.steps import Form, Step, steps_in
 from fused_ops.patching._tracing.writer import Writer
-
-PROBE_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-"""What a formula raises for tensors that do not suit it."""
 
 Change = Callable[[Step], Step]
 
@@ -26,7 +21,7 @@ class Formula(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
 
     @property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Any:
         return _compiled(self)
 
 
@@ -81,33 +76,4 @@ def without_casts(step: Step) -> Step:
 def through(step: Step, wrapper: Callable[..., Any]) -> Step:
     """The same step as `wrapper(function, *args, **kwargs)`, also if it calls a method."""
     function = getattr(Tensor, step.target) if step.form == Form.METHOD else step.target
-    return dataclasses.replace(
-        step, form=Form.FUNCTION, target=wrapper, args=(function, *step.args)
-    )
-
-
-def probe(*shape: int, seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
-    """Values with nothing special about them. No global generator is touched."""
-    generator = torch.Generator("cpu").manual_seed(seed)
-    return torch.randn(shape, dtype=dtype, device="cpu", generator=generator)
-
-
-def agree(actual: Any, expected: Tensor, *_: Tensor) -> bool:
-    """Row by row, to the precision of float64. A NaN agrees only with a NaN."""
-    if not isinstance(actual, Tensor) or actual.shape != expected.shape:
-        return False
-    gaps = (actual - expected).where(~(actual.isnan() & expected.isnan()), 0)
-    return bool((gaps.norm(dim=-1) <= 1e-10 * expected.nan_to_num().norm(dim=-1)).all())
-
-
-@contextlib.contextmanager
-def saved_tensors() -> Iterator[list[Tensor]]:
-    """Switches autograd on, and lists what it saves."""
-    saved: list[Tensor] = []
-
-    def pack(tensor: Tensor) -> Tensor:
-        saved.append(tensor)
-        return tensor.detach()
-
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
-        yield saved
+    return replace(step, form=Form.FUNCTION, target=wrapper, args=(function, *step.args))

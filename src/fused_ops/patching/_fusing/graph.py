@@ -1,8 +1,8 @@
 """The steps of a trace in their order, some of which are replaced by fused nodes."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fused_ops.patching._fusing.formula import upstream
@@ -14,8 +14,7 @@ from fused_ops.patching._tracing.steps import (
     VIEWS,
     Form,
     Step,
-    map_leaves,
-    substitute,
+    substituted,
 )
 
 
@@ -134,14 +133,13 @@ class Graph:
             return None
         for tensor, users in readers.items():
             for call in (each for each in calls if users[0].stretch <= each.stretch < final):
-                copy = dataclasses.replace(call, operation="snapshot", form=Form.FUNCTION)
+                copy = replace(call, operation="snapshot", form=Form.FUNCTION)
                 copy.target, copy.args = snapshot, (tensor, call.args[0])
                 before.insert(before.index(call), copy)
                 for step in users:
-                    substitute(step, tensor, copy)
-                swap = {id(tensor): copy}.get
-                arguments = map_leaves(lambda leaf: swap(id(leaf), leaf), match.arguments)  # noqa: B023
-                match, tensor = dataclasses.replace(match, arguments=arguments), copy
+                    step.args, step.kwargs = substituted((step.args, step.kwargs), tensor, copy)
+                arguments = substituted(match.arguments, tensor, copy)
+                match, tensor = replace(match, arguments=arguments), copy
         return match
 
 

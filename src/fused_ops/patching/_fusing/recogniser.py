@@ -9,16 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from fused_ops._dispatch.operator import OPERATORS
-from fused_ops.patching._fusing.formula import (
-    PROBE_ERRORS,
-    Formula,
-    agree,
-    formula_of,
-    upstream,
-    without_casts,
-)
+from fused_ops.patching._fusing.formula import Formula, formula_of, upstream, without_casts
 from fused_ops.patching._fusing.graph import Graph, measures_for
 from fused_ops.patching._fusing.match import Match
+from fused_ops.patching._fusing.probes import PROBE_ERRORS, agree
 from fused_ops.patching._tracing.steps import Form, Step, leaves
 
 Probes = Sequence[Sequence[Tensor]]
@@ -50,11 +44,8 @@ def matches(graph: Graph, pattern: Pattern) -> Iterator[Match]:
         for steps, cut in sorted(covers, key=lambda cover: -len(cover[0])):
             inputs = {each: None for step in steps for each in step.values() if each in cut}
             for order in itertools.permutations(inputs):
-                if (
-                    last in graph.nodes
-                    and len(order) == len(cut)
-                    and pattern.is_plausible(steps, order)
-                ):
+                is_open = last in graph.nodes and len(order) == len(cut)
+                if is_open and pattern.is_plausible(steps, order):
                     yield from _identified(pattern, steps, order)
 
 
@@ -99,7 +90,7 @@ def _index_of_candidate(
     """In float64. The `others` are tensors that only give a size or a dtype."""
     last, *inputs = (Step("argument", Form.VARIABLE) for _ in range(1 + count))
     for probes in pattern.probes(count):
-        results = [_attempt(formula, *each, *each[:1] * others) for each in probes]  # type: ignore[operator]
+        results = [_attempt(formula, *each, *[each[0]] * others) for each in probes]
         if not all(isinstance(result, Tensor) for result in results):
             continue
         for index, match in enumerate(pattern.candidates(last, inputs, numbers)):

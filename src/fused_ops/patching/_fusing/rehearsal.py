@@ -6,6 +6,7 @@ Each kind of call is tried once, on the CPU.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -17,24 +18,12 @@ from torch.compiler import is_compiling
 from fused_ops._dispatch.checks import widened
 from fused_ops._dispatch.operator import OPERATORS, Call, Operator, as_tuple
 from fused_ops._dispatch.registration import quick_overload
-from fused_ops._runtime.torch_private import (
-    in_func_transform,
-    is_any_autocast_enabled,
-    tracing_state,
-    without_autocast,
-    without_modes,
-)
-from fused_ops.patching._fusing.formula import (
-    PROBE_ERRORS,
-    Formula,
-    agree,
-    formula_of,
-    saved_tensors,
-    through,
-    without_casts,
-)
+from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.torch_private import in_func_transform, is_any_autocast_enabled
+from fused_ops.patching._fusing import probes
+from fused_ops.patching._fusing.formula import Formula, formula_of, through, without_casts
 from fused_ops.patching._fusing.match import Fused, Plan
-from fused_ops.patching._fusing.miniatures import Miniature, miniatures_of
+from fused_ops.patching._fusing.probes import Miniature, layout_of, miniatures_of, saved_tensors
 from fused_ops.patching._tracing.steps import WIDENED, Step
 
 _TRAITS = attrgetter("__class__", "dtype", "shape", "device", "layout", "requires_grad")
@@ -45,6 +34,7 @@ _MOST_CALLS = 1024
 class _Rehearsal(NamedTuple):
     operator: Operator
     ours: Formula
+    arguments: Formula
     exact: Formula
     as_written: Formula
     under_autocast: Formula
@@ -57,6 +47,7 @@ def rehearsed(fused: Fused) -> Plan:
     rehearsal = _Rehearsal(
         OPERATORS[match.operator],
         match.formula(inputs),
+        formula_of(inputs, match.arguments),
         formula_of(inputs, match.results, without_casts),
         formula_of(inputs, match.results),
         formula_of(inputs, match.results, _as_autocast_may),
@@ -66,7 +57,7 @@ def rehearsed(fused: Fused) -> Plan:
     known: dict[Any, Call | None] = {}
 
     def choose(*tensors: Tensor) -> Call | None:
-        if is_compiling() or tracing_state() or in_func_transform():
+        if is_compiling() or private.tracing_state() or in_func_transform():
             return None
         try:
             autocasts = is_any_autocast_enabled()
@@ -96,13 +87,13 @@ def _as_autocast_may(step: Step) -> Step:
 def _rehearse(rehearsal: _Rehearsal, small: Sequence[Miniature], autocasts: bool) -> Call | None:
     ours = rehearsal.ours.function
     try:
-        with without_modes(), without_autocast(), saved_tensors():
+        with private.without_modes(), private.without_autocast(), saved_tensors():
             exact = [each.tensor(seed, is_exact=True) for seed, each in enumerate(small)]
             actual = as_tuple(ours(rehearsal.operator.checked_reference, *exact))
-            if not all(map(agree, actual, rehearsal.exact.function(*exact))):
+            if not all(map(probes.agree, actual, rehearsal.exact.function(*exact))):
                 return None
             return _adapted(rehearsal, [each.tensor(0) for each in small], autocasts)
-    except PROBE_ERRORS:
+    except probes.PROBE_ERRORS:
         return None
 
 
@@ -110,18 +101,11 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _layout(tensor: Tensor) -> list[int]:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return [step for size, step in steps if size > 1 and tensor.numel()]
-
-
 def _adapted(rehearsal: _Rehearsal, tensors: Sequence[Tensor], autocasts: bool) -> Call | None:
     operator, ours = rehearsal.operator, rehearsal.ours.function
     with saved_tensors() as saved:
         expected = rehearsal.as_written.function(*tensors)
-    exposed = {
-        _memory(t) for t, flag in zip(tensors, rehearsal.exposed_inputs, strict=True) if flag
-    }
+    exposed = {*map(_memory, itertools.compress(tensors, rehearsal.exposed_inputs))}
     writable = exposed - {*map(_memory, saved)}
     if autocasts:
         with saved_tensors() as saved:
@@ -130,8 +114,7 @@ def _adapted(rehearsal: _Rehearsal, tensors: Sequence[Tensor], autocasts: bool) 
         if [each.dtype for each in widest] != [each.dtype for each in expected]:
             return None
 
-    args: list[Any] = []
-    ours(lambda *given: args.extend(given) or operator.fake(*given), *tensors)
+    args = list(rehearsal.arguments.function(*tensors))
     before = _casts_of_arguments(operator, args, expected)
     call = quick_overload(operator.full_name)
     needs = operator.named(getattr(arg, "requires_grad", False) for arg in args)
@@ -152,7 +135,7 @@ def _adapted(rehearsal: _Rehearsal, tensors: Sequence[Tensor], autocasts: bool) 
     after: dict[int, Call] = {}
     actual = as_tuple(ours(_around(operator.fake, before, {}), *tensors))
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-        if _layout(got) != _layout(wanted):
+        if layout_of(got) != layout_of(wanted):
             if not wanted.is_contiguous():
                 return None
             after[index] = functools.partial(_contiguous, dtype=wanted.dtype)
@@ -170,8 +153,8 @@ def _casts_of_arguments(
         args[-1], casts[len(args) - 1] = dtype, lambda _: dtype
     has_doubles = any(getattr(arg, "dtype", None) == torch.float64 for arg in args)
     for index, got in enumerate(as_tuple(operator.fake(*args))):
-        wide = (
-            torch.float64 if has_doubles else torch.promote_types(got.dtype, expected[index].dtype)
+        wide = torch.promote_types(
+            got.dtype, torch.float64 if has_doubles else expected[index].dtype
         )
         if wide not in (got.dtype, args[index].dtype):  # Each result follows one leading argument.
             casts[index] = methodcaller("to", wide)

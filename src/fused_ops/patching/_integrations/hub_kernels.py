@@ -29,9 +29,8 @@ def function_inside(value: Any) -> Any:
 def _is_unswapped(wrapper: nn.Module, forward: Any) -> bool:
     twins = forward.__globals__.get(_TWINS)
     twin, *_ = ((twins and twins.get()) or {}).get(id(wrapper), [wrapper])
-    return (
-        type(wrapper).forward is forward and runs_only_forward(wrapper) and runs_only_forward(twin)
-    )
+    is_same = type(wrapper).forward is forward
+    return is_same and runs_only_forward(wrapper) and runs_only_forward(twin)
 
 
 def callee(trace: Trace, step: Step) -> Any:

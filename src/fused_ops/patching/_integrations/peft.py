@@ -8,9 +8,7 @@ from fused_ops._runtime.overrides import stock
 from fused_ops._runtime.torch_private import children_of, runs_only_forward
 
 # These keep no tensor after a call, and write to none that they did not make.
-_HARMLESS = {stock(cls.forward) for cls in (nn.Linear, nn.Dropout, nn.Identity, nn.ModuleDict)} - {
-    None
-}
+_HARMLESS = {stock(cls.forward) for cls in (nn.Linear, nn.Dropout, nn.Identity, nn.ModuleDict)}
 _HOME = "peft.tuners.lora.layer"
 
 

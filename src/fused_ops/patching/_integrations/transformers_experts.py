@@ -18,15 +18,15 @@ from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.decisions import decider
 from fused_ops._runtime.overrides import is_overridden
 from fused_ops.experts._formula import Experts, mixture
-from fused_ops.patching._fusing.formula import PROBE_ERRORS
+from fused_ops.experts._waiting import waits_at_a_cost
 from fused_ops.patching._fusing.graph import Graph
-from fused_ops.patching._fusing.miniatures import is_floating
+from fused_ops.patching._fusing.probes import PROBE_ERRORS, is_floating
 from fused_ops.patching._rewriting.findings import NOTHING_FOUND, Findings
 from fused_ops.patching._rules import fuse
 from fused_ops.patching._rules.gate_plans import is_outside_autocast
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.names import Names
-from fused_ops.patching._syntax.source import function_from, parameters_of, tree_of
+from fused_ops.patching._syntax.source import parameters_of, tree_of
 from fused_ops.patching._tracing.calls import Calls, Integrations
 from fused_ops.patching._tracing.interpreter import RESULT
 from fused_ops.patching._tracing.trace import Trace
@@ -35,11 +35,8 @@ from fused_ops.patching._tracing.tracer import Tracer
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _MODES = "auto", "grouped_mm", "batched_mm"
 _OPTIONS = (
-    "config",
-    "_experts_implementation_internal",
-    "has_bias",
-    "is_transposed",
-    "has_post_expert_norm",
+    *("config", "_experts_implementation_internal"),
+    *("has_bias", "is_transposed", "has_post_expert_norm"),
 )
 
 GateOptions = tuple[str, str, float | None, float]
@@ -56,10 +53,9 @@ def check_that_gate_runs(module: nn.Module, base: Any, findings: Findings) -> No
         raise UnsupportedError('the "eager" experts mode has its gate inside a loop over data')
 
 
-def rewrite(chain: Sequence[FunctionType], findings: Findings, module: Any, base: Any) -> Any:
-    """A `forward` to run in place of the chain's first function."""
+def rewrite(original: FunctionType, findings: Findings, module: Any, base: Any) -> Any:
+    """A `forward` to run in place of the original."""
     findings.options.update(_OPTIONS)
-    original = chain[0]
     interface, functions = _implementations(module, original)
     held = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
     if not {*_WEIGHTS} <= held <= {*_WEIGHTS, *_BIASES}:
@@ -72,13 +68,12 @@ def rewrite(chain: Sequence[FunctionType], findings: Findings, module: Any, base
         is_fused = len(args) == 3 and not kwargs and not is_overridden() and has_that_gate(self)
         is_fused = is_fused and _goes_to(self, interface, functions)
         if found := decider(self)(is_fused and _operands(self, *args)):
-            return _run(*args, *found, *options)
+            return _run(args[0], args[1], args[2], found, options)
         return original(self, *args, **kwargs)
 
     findings.operators["experts"] = ["gated_experts"]
-    findings.current["experts"] = ["gated_experts"] * bool(
-        has_that_gate(module) and _parameters(module)
-    )
+    if has_that_gate(module) and _parameters(module):
+        findings.current["experts"] = ["gated_experts"]
     source = textwrap.dedent(inspect.getsource(forward))
     findings.sources.append(f"# In place of {base.__qualname__}.forward\n{source}")
     return forward
@@ -106,22 +101,18 @@ def _traced_gate(
     receiver, packed = parameters_of(method.__code__)[:2]
     trace = Trace(method, Names(method), findings.options, drops_logits=False)
     variables = method.__code__.co_varnames
-    tracer = Tracer(Calls(trace, Integrations(), ()), variables, {receiver: module}, variables)
+    tracer = Tracer(Calls(trace, Integrations(), ()), variables, {receiver: module})
     trace.guard(f"{trace.source(base)}._apply_gate is {trace.source(method)}")
     trace.guard(f"'_apply_gate' not in {receiver}.__dict__")
     trace.check_code(method)
     tracer.run(tree_of(method).body)
-    result = tracer.variables.get(RESULT)
+    result: Any = tracer.variables.get(RESULT)
     fuse(graph := Graph(trace.steps, [result], []), ["gate"], drops_logits=False)
     glu = graph.match_for(result, "glu")
     if glu and len(graph.nodes) == 1 and not glu.sizes:
         x, activation, dim, gate, limit, offset = glu.arguments
         if x is tracer.inputs[packed] and dim in (1, -1):
-            guards = " and ".join(guard.source for guard in trace.guards)
-            source = f"def has_that_gate({receiver}): return {guards}"
-            return (activation, gate, limit, offset), function_from(
-                source, method, trace.names.constants
-            )
+            return (activation, gate, limit, offset), trace.checker([receiver])
     raise UnsupportedError(NOTHING_FOUND["gate"])
 
 
@@ -190,52 +181,17 @@ def _operands(module: nn.Module, x: Any, index: Any, scores: Any) -> list[Any]:
     found = _parameters(module)
     if not found or not x.device == index.device == scores.device == found[0].device:
         return []
-    return [] if x.is_cuda and _waits_at_a_cost(index.numel(), *found[:3]) else found
-
-
-def _waits_at_a_cost(pairs: int, weight: Tensor, out_weight: Tensor, bias: Tensor | None) -> bool:
-    """transformers can do without the host's wait for the routing, by copying weights.
-
-    A CUDA graph needs that, and for a few pairs it is quicker.
-    """
-    if torch.compiler.is_compiling():
-        is_aligned = out_weight.shape[1] % 8 == 0 and out_weight.shape[2] % 8 == 0
-        return not (is_aligned and _has_grouped_products(weight.dtype, weight.device))
-    if pairs > weight.shape[0] and not torch.cuda.is_current_stream_capturing():
-        return False
-    return _path(pairs, weight, out_weight, bias, is_backward=False) == "each"
-
-
-def _path(
-    pairs: int, weight: Tensor, out_weight: Tensor, bias: Tensor | None, is_backward: bool
-) -> str:
-    return str(private.operator("_experts_path")(pairs, weight, out_weight, bias, is_backward)[0])
-
-
-@private.constant_in_graphs
-def _has_grouped_products(dtype: torch.dtype, device: torch.device) -> bool:
-    with private.without_modes():
-        weight = torch.empty(1, 16, 8, dtype=dtype, device=device)
-        return _path(1, weight, weight[:, :8], None, is_backward=True) != "each"
+    # transformers can do without the wait, by copying weights.
+    return [] if x.is_cuda and waits_at_a_cost(index.numel(), *found[:3]) else found
 
 
 def _run(
-    x: Tensor,
-    index: Tensor,
-    scores: Tensor,
-    weight: Tensor,
-    out_weight: Tensor,
-    bias: Tensor | None,
-    out_bias: Tensor | None,
-    activation: str,
-    gate: str,
-    limit: float | None,
-    offset: float,
+    x: Tensor, index: Tensor, scores: Tensor, found: Sequence[Any], gate: GateOptions
 ) -> Tensor:
     """transformers multiplies in the weights' dtype, whatever autocast says."""
-    rest = index, scores, weight, out_weight, activation, gate, bias, out_bias, limit, offset
-    if x.dtype == weight.dtype and is_outside_autocast(x):
+    rest = index, scores, *found[:2], *gate[:2], *found[2:], *gate[2:]
+    if x.dtype == found[0].dtype and is_outside_autocast(x):
         return _gated_experts(x, *rest)
     with torch.autocast(x.device.type, enabled=False):
-        result = _gated_experts(x.to(weight.dtype), *rest)
+        result = _gated_experts(x.to(found[0].dtype), *rest)
     return result.to(x.dtype)

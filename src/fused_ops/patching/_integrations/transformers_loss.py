@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fused_ops._runtime.torch_private import uncompiled, without_autocast
-from fused_ops.patching._fusing.formula import PROBE_ERRORS, probe, saved_tensors
+from fused_ops.patching._fusing.probes import PROBE_ERRORS, probe, saved_tensors
 from fused_ops.patching._tracing.calls import pure
 from fused_ops.patching._tracing.steps import Form, Step
 from fused_ops.patching._tracing.trace import Trace
@@ -32,9 +32,7 @@ _KNOWN_PARAMETERS = {
 
 
 @pure
-def _next_tokens(
-    labels: Tensor, ignore_index: int = -100, shift_labels: Any = None, **_: Any
-) -> Any:
+def _next_tokens(labels: Any, ignore_index: int = -100, shift_labels: Any = None, **_: Any) -> Any:
     if shift_labels is not None:
         return shift_labels
     return F.pad(labels, (0, 1), value=ignore_index)[..., 1:].contiguous()
@@ -52,19 +50,15 @@ def _reduction(num_items_in_batch: Any = None, **_: Any) -> str:
 
 @pure
 def _averaged(loss: Tensor, /, num_items_in_batch: Any = None, **_: Any) -> Any:
-    count = num_items_in_batch
-    return (
-        loss
-        if count is None
-        else loss / (count.to(loss.device) if torch.is_tensor(count) else count)
-    )
+    if (count := num_items_in_batch) is None:
+        return loss
+    return loss / (count.to(loss.device) if torch.is_tensor(count) else count)
 
 
 def _masked_loss(logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Any:
     rows, target = logits.float().view(-1, vocab_size), labels.view(-1).to(logits.device)
-    loss = F.cross_entropy(
-        rows, target, ignore_index=_ignored(**options), reduction=_reduction(**options)
-    )
+    ignored, reduction = _ignored(**options), _reduction(**options)
+    loss = F.cross_entropy(rows, target, ignore_index=ignored, reduction=reduction)
     return _averaged(loss, **options)
 
 
@@ -80,12 +74,7 @@ def _with_helpers(function: FunctionType) -> list[FunctionType]:
 def _agrees(theirs: Callable[..., Tensor], ours: Callable[..., Tensor]) -> bool:
     logits = probe(2, 5, 7, seed=0).bfloat16().requires_grad_()
     labels = torch.arange(10, device="cpu").view(2, 5) % 7
-    choices = {
-        "num_items_in_batch": 3,
-        "ignore_index": 2,
-        "shift_labels": labels.flip(1),
-        "other": 1,
-    }
+    choices = dict(num_items_in_batch=3, ignore_index=2, shift_labels=labels.flip(1), other=1)
     try:
         for count in range(len(choices) + 1):
             for options in map(dict, itertools.combinations(choices.items(), count)):
@@ -103,24 +92,19 @@ def _agrees(theirs: Callable[..., Tensor], ours: Callable[..., Tensor]) -> bool:
 def _our_version(*functions: Any) -> Callable[..., Any] | None:
     """The cache's key has the functions' code objects too, since a reloader replaces those."""
     for function in functions[::2]:
-        code = function.__code__
-        is_known = function.__globals__.get("__name__") == _HOME and {"get", "pop"}.isdisjoint(
-            code.co_names
-        )
+        reads_options = {"get", "pop"}.intersection(function.__code__.co_names)
+        is_known = function.__globals__.get("__name__") == _HOME and not reads_options
         if not (is_known and _KNOWN_PARAMETERS.issuperset(inspect.signature(function).parameters)):
             return None
-    return next(
-        (ours for ours in (_causal_loss, _masked_loss) if _agrees(functions[0], ours)), None
-    )
+    agreeing = (ours for ours in (_causal_loss, _masked_loss) if _agrees(functions[0], ours))
+    return next(agreeing, None)
 
 
 def attribute(trace: Trace, owner: Step, name: str) -> Any:
     """The property only looks the function up."""
     getter = getattr(inspect.getattr_static(owner.example, name, None), "fget", None)
-    if (
-        name != "loss_function"
-        or getattr(getter, "__module__", None) != "transformers.modeling_utils"
-    ):
+    home = getattr(getter, "__module__", None)
+    if (name, home) != ("loss_function", "transformers.modeling_utils"):
         return None
     trace.options.update(["loss_type", "_loss_function"])
     step = trace.add("load", Form.ATTRIBUTE, name, owner)

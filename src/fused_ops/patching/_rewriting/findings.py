@@ -22,17 +22,8 @@ NOTHING_FOUND = {
     "rotary": "it has no rotation that fused_ops can compute",
     "loss": "its loss is no cross-entropy that fused_ops can compute",
 }
-_GATE_WORDS = {
-    "gelu",
-    "silu",
-    "sigmoid",
-    "relu",
-    "glu",
-    "act",
-    "act_fn",
-    "activation",
-    "activation_fn",
-}
+_ACTIVATIONS = {"gelu", "silu", "sigmoid", "relu", "glu"}
+_GATE_WORDS = {*_ACTIVATIONS, "act", "act_fn", "activation", "activation_fn"}
 
 
 @dataclass
@@ -82,7 +73,8 @@ def _mentions(function: Any, words: Collection[str], depth: int = 2) -> bool:
 def may_hold_a_pattern(helper: FunctionType, is_bound: bool) -> bool:
     """Spares most helpers a trace. A child's `forward` has a patch of its own."""
     words = {*JOINS, *COMPLEX_VIEWS, *REDUCTIONS, *CURVES, "cross_entropy"}
-    return helper.__name__ != "forward" if is_bound else _mentions(helper, words)
+    is_likely = helper.__name__ != "forward" if is_bound else _mentions(helper, words)
+    return is_likely and not is_from_torch(helper)
 
 
 def head_of(model: Any) -> nn.Module | None:
@@ -98,31 +90,20 @@ def resembles(module: nn.Module, forward: Any, kind: str) -> bool:
     names, code = _names_in(forward), _code_of(forward)
     if kind in ("gate", "experts") and hasattr(type(module), "_apply_gate"):
         return getattr(module, "has_gate", True)
-    if (
-        kind == "experts"
-        or not code
-        or not inspect.isfunction(forward)
-        or is_from_torch(inspect.unwrap(forward))
-    ):
+    is_written = code and inspect.isfunction(forward) and not is_from_torch(inspect.unwrap(forward))
+    if kind == "experts" or not is_written:
         return False
     if kind == "norm":
         is_named = "RMS" in type(module).__name__ or {"rsqrt", "mean"}.issubset(names)
         return is_named and not any(module.children())
     if kind == "rotary":
-        return any(
-            re.search("rota(te|ry)|(^|_)rope", each.__name__) for each in _helpers_of(forward)
-        )
+        return any(re.search("rota(te|ry)|(^|_)rope", f.__name__) for f in _helpers_of(forward))
     if kind == "loss":
         words = {"loss_function", "CrossEntropyLoss", "cross_entropy"}
         has_loss = _mentions(forward, words) or nn.CrossEntropyLoss in map(type, module.children())
-        return (
-            "labels" in inspect.signature(forward).parameters and has_loss and bool(head_of(module))
-        )
-    has_activation = not _GATE_WORDS.isdisjoint(names) or any(
-        "activation" in type(child).__module__ for child in module.children()
-    )
-    return (
-        has_activation
-        and not any(isinstance(child, nn.ModuleList) for child in module.children())
-        and any(parameter.dim() > 1 for parameter in module.parameters())
-    )
+        has_labels = "labels" in inspect.signature(forward).parameters
+        return has_labels and has_loss and head_of(module) is not None
+    classes = [*map(type, module.children())]
+    has_activation = _GATE_WORDS & names or any("activation" in c.__module__ for c in classes)
+    is_block = has_activation and not any(issubclass(cls, nn.ModuleList) for cls in classes)
+    return bool(is_block) and any(parameter.dim() > 1 for parameter in module.parameters())

@@ -11,24 +11,17 @@ from types import FunctionType
 from typing import Any
 
 from fused_ops._runtime.decisions import decider
-from fused_ops._runtime.overrides import is_from_torch, is_overridden
+from fused_ops._runtime.overrides import is_overridden
 from fused_ops.patching._fusing.match import Fused
 from fused_ops.patching._integrations import hub_kernels, transformers_loss
+from fused_ops.patching._rewriting import spans
 from fused_ops.patching._rewriting.findings import Findings, may_hold_a_pattern
 from fused_ops.patching._rewriting.logits import DroppedLogits
-from fused_ops.patching._rewriting.spans import (
-    SpanWriter,
-    find_spans,
-    graph_of,
-    is_sound,
-    own_fusions,
-    parsed,
-)
-from fused_ops.patching._rules import fuse
 from fused_ops.patching._syntax import source
 from fused_ops.patching._syntax.cutting import Cutter, joined, names_in
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.names import Names
+from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses, uses_after_each
 from fused_ops.patching._tracing.calls import DROPOUT, OMITTED, Calls, Integrations
 from fused_ops.patching._tracing.guards import makes_no_graph
@@ -77,10 +70,8 @@ class FunctionRewriter:
         self._cutter = Cutter(self._variables, next(iter(self._parameters), ""), self._names)
         self._decide, self._run = self._names.variable("decide"), self._names.variable("fused")
         self._logits: DroppedLogits | None = None
-        for node in ast.walk(self._tree):
-            is_reflective = getattr(node, "id", None) in ("locals", "eval", "exec")
-            if is_reflective or isinstance(node, ast.Nonlocal) or _is_bare_vars(node):
-                raise UnsupportedError(f"it has `{ast.unparse(node)}`, which reaches its variables")
+        for node in filter(_reaches_variables, ast.walk(self._tree)):
+            raise UnsupportedError(f"it has `{ast.unparse(node)}`, which reaches its variables")
 
     def rewrite(
         self, examples: Mapping[str, Any], drops_logits: bool = False, within: _Place | None = None
@@ -107,8 +98,8 @@ class FunctionRewriter:
 
     def _block(self, statements: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
         if place.may_be_caught and len(statements) > 1:
-            parts = (replace(place, later=None) for _ in statements)
-            return [new for each in statements for new in self._block([each], next(parts))]
+            alone = replace(place, later=None)
+            return [new for each in statements for new in self._block([each], alone)]
         instructions = [part for each in statements for part in self._cutter.cut(each)]
         self._findings.multiplies |= place.is_first and any(map(_multiplies, instructions))
         rewritten = self._instructions(instructions, place)
@@ -125,14 +116,13 @@ class FunctionRewriter:
         return tracer
 
     def _instructions(self, instructions: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
-        tracer, spans = self._traced(instructions, place), {}
+        tracer, ends = self._traced(instructions, place), {}
         if place.distrusted is not None:
-            fuse(graph := graph_of(tracer, place.uses), self._kinds, place.drops_logits)
-            spans = find_spans(graph, instructions)
+            ends = spans.find(spans.fused_graph(tracer, place.uses, self._kinds), instructions)
         uses = uses_after_each(instructions, place.uses, place.always)
         rewritten, start = list[ast.stmt](), 0
         while start < len(instructions):
-            end = spans.get(start, start + 1)
+            end = ends.get(start, start + 1)
             inner = replace(
                 place,
                 examples=tracer.examples[start],
@@ -140,13 +130,14 @@ class FunctionRewriter:
                 uses=uses[end - 1],
                 later=None if place.later is None else [*instructions[end:], *place.later],
             )
-            if start in spans:
+            if start in ends:
                 rewritten += self._span(instructions[start:end], inner)
-            elif isinstance(getattr(instructions[start], "value", None), ast.Call):
-                is_opaque = start in tracer.failures and self._depth < _DEEPEST
-                rewritten.append(
-                    self._call(instructions[start], inner) if is_opaque else instructions[start]
-                )
+            elif (
+                start in tracer.failures
+                and self._depth < _DEEPEST
+                and _is_call(instructions[start])
+            ):
+                rewritten.append(self._call(instructions[start], inner))
             else:
                 rewritten.append(self._compound(instructions[start], inner))
             start = end
@@ -154,10 +145,11 @@ class FunctionRewriter:
 
     def _span(self, instructions: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
         tracer = self._traced(instructions, place)
-        fuse(graph := graph_of(tracer, place.uses), self._kinds, place.drops_logits)
-        own, trace, writer = own_fusions(graph), tracer.trace, SpanWriter(self._names, tracer)
+        graph, writer = spans.fused_graph(tracer, place.uses, self._kinds), spans.SpanWriter(tracer)
+        own, trace = [node for node in graph.fusions if spans.is_own(node)], tracer.trace
         safer = _with_less_trust(place, own, tracer.calls.inlined)
-        if not (own and is_sound(tracer, place.always.read if not place.may_be_caught else ())):
+        shared = () if place.may_be_caught else place.always.read
+        if not (graph.fusions and spans.is_sound(tracer, shared)):
             return self._instructions(instructions, safer)
         drops = [node for node in own if node.match.operator == "linear_cross_entropy"]
         if drops and not (self._logits and self._logits.may_drop(drops, tracer, place.later)):
@@ -165,18 +157,15 @@ class FunctionRewriter:
 
         body = writer.statements(graph.nodes, self._decide, self._run)
         body += [self._logits.note(writer, node) for node in drops if self._logits]
-        holds = trace.holds_for(place.examples)
+        holds = bool(trace.checker(place.examples)(**place.examples))
         for node in own:
             self._findings.add(node, place.is_first, place.is_current and holds)
-        conditions = [
-            f"not {writer.call(is_overridden)}",
-            *(guard.source for guard in trace.guards),
-        ]
+        conditions = [f"not {writer.call(is_overridden)}", *(each.source for each in trace.guards)]
         if all(node.kind != "gate" for node in own):
             conditions.insert(0, writer.call(makes_no_graph))
         choice = parsed(f"if {self._decide}({' and '.join(conditions)}): pass")
         temporaries, kept = self._names.temporaries, place.uses.read
-        choice.body = joined([*body, *writer.ending(tracer, place.uses)], temporaries, kept)
+        choice.body = joined([*body, *writer.ending(place.uses)], temporaries, kept)
         safer = replace(safer, is_first=False, is_current=place.is_current and not holds)
         choice.orelse = joined(self._instructions(instructions, safer), temporaries, kept)
         return [choice]
@@ -188,10 +177,7 @@ class FunctionRewriter:
         if place.distrusted is None:
             place = replace(place, distrusted=frozenset())
         if isinstance(statement, ast.With | ast.Try):
-            everything = Uses().including(self._tree).including(statement)
-            always = Uses(
-                everything.read | place.uses.read, everything.exposed | place.uses.exposed
-            )
+            always = place.uses.including(self._tree).including(statement)
             place = replace(place, uses=always, always=always, may_be_caught=True)
         elif not isinstance(statement, ast.If):  # A loop's next round comes after its body too.
             always = place.uses.including(statement)
@@ -211,7 +197,7 @@ class FunctionRewriter:
         vars(statement := copy.copy(statement)).update(rewritten)
         return statement
 
-    def _call(self, instruction: Any, place: _Place) -> ast.stmt:
+    def _call(self, instruction: Any, place: _Place) -> Any:
         """A helper that cannot be inlined is rewritten by itself, and called in its place."""
         call, tracer = instruction.value, self._traced([], replace(place, drops_logits=False))
         trace, new = tracer.trace, None
@@ -219,35 +205,33 @@ class FunctionRewriter:
             callee = tracer.calls.integrated(tracer.value_of(call.func))
             function, bound = tracer.calls.function_behind(callee)
             chain = source.beneath_decorators(function)
-            if (
-                chain
-                and not is_from_torch(chain[-1])
-                and may_hold_a_pattern(chain[-1], bool(bound))
-            ):
+            if chain and may_hold_a_pattern(chain[-1], bool(bound)):
                 given = [*bound, *map(self._traced([], place).value_of, call.args)]
                 pairs = zip(inspect.getargs(chain[-1].__code__).args, given, strict=False)
                 examples = {name: step.example for name, step in pairs if step}
                 rewriter = FunctionRewriter(chain[-1], self._kinds, self._findings, self._depth + 1)
                 new = rewriter.rewrite(examples, within=place)
         if not new:
-            return instruction  # type: ignore[no-any-return]
+            return instruction
         for each in chain:
             trace.check_code(each)
         name = self._names.constant(source.with_decorators(chain, new), f"fused_{new.__name__}")
         name = f"{trace.source(functools.partial)}({name}, {bound[0].path})" if bound else name
         guards = " and ".join(guard.source for guard in trace.guards)
         instruction, call = copy.copy(instruction), copy.copy(call)
-        call.func = parsed(
-            f"{name} if {self._decide}({guards}) else {ast.unparse(call.func)}"
-        ).value
-        instruction.value = call
-        return instruction  # type: ignore[no-any-return]
+        choice = parsed(f"{name} if {self._decide}({guards}) else {ast.unparse(call.func)}")
+        instruction.value, call.func = call, choice.value
+        return instruction
 
 
-def _is_bare_vars(node: ast.AST) -> bool:
-    return (
-        isinstance(node, ast.Call) and ast.unparse(node.func) in ("vars", "dir") and not node.args
-    )
+def _is_call(instruction: ast.stmt) -> bool:
+    return isinstance(getattr(instruction, "value", None), ast.Call)
+
+
+def _reaches_variables(node: Any) -> bool:
+    if isinstance(node, ast.Call) and not node.args:
+        return getattr(node.func, "id", None) in ("vars", "dir")
+    return isinstance(node, ast.Nonlocal) or getattr(node, "id", None) in ("locals", "eval", "exec")
 
 
 def _multiplies(instruction: ast.stmt) -> bool:
@@ -266,11 +250,8 @@ def _with_less_trust(place: _Place, fusions: Sequence[Fused], inlined: Sequence[
     whole = [node for node in fusions if node.match.operator in ("gated_mlp", "packed_mlp")]
     outputs = [layer.example for node in whole for layer in node.match.results[0].callers[-1:]]
     layers = [each for each in inlined if hasattr(each, "in_features")]
-    for group in (
-        [*outputs, *(each for each in (DROPOUT, OMITTED) if each in inlined)],
-        layers,
-        inlined,
-    ):
+    guesses = [each for each in (DROPOUT, OMITTED) if each in inlined]
+    for group in ([*outputs, *guesses], layers, inlined):
         if group and place.distrusted is not None:
             return replace(place, distrusted=place.distrusted | {*map(id, group)})
     return replace(place, distrusted=None)

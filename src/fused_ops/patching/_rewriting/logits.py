@@ -16,11 +16,10 @@ from fused_ops.patching._fusing.match import Fused
 from fused_ops.patching._integrations import peft
 from fused_ops.patching._integrations.transformers_loss import is_record, with_fields
 from fused_ops.patching._rewriting.findings import Findings, head_of
-from fused_ops.patching._rewriting.spans import parsed
 from fused_ops.patching._syntax.cutting import assigned_name, names_in
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.names import Names
-from fused_ops.patching._syntax.source import tree_of
+from fused_ops.patching._syntax.source import parsed, tree_of
 from fused_ops.patching._syntax.uses import fields_that_return
 from fused_ops.patching._tracing.guards import Guard, makes_no_graph
 from fused_ops.patching._tracing.steps import steps_in
@@ -49,15 +48,10 @@ class DroppedLogits:
             return bool(step and is_record(step.example) and tracer.trace.pin(step))
 
         dropped = {step for node in nodes for step in node.match.results[1:]}
-        holders = [
-            n for n, value in tracer.variables.items() if dropped.intersection(steps_in(value))
-        ]
-        is_captured = not set(holders).isdisjoint(tracer.trace.function.__code__.co_cellvars)
-        fields = (
-            None
-            if later is None or is_captured
-            else fields_that_return(holders, later, only_stores)
-        )
+        holders = {name for name, held in tracer.variables.items() if dropped & {*steps_in(held)}}
+        if later is None or holders.intersection(tracer.trace.function.__code__.co_cellvars):
+            return False
+        fields = fields_that_return(holders, later, only_stores)
         self._fields |= fields or set()
         is_wanted = Guard(f"{self._flag} is not None", is_about_call=True)
         tracer.trace.guards = {is_wanted: (0, 0), **tracer.trace.guards}
@@ -70,19 +64,16 @@ class DroppedLogits:
         """Each result gets back the fields that it lost, or the user hears why it has logits."""
         can_drop = "linear_cross_entropy" in findings.operators.get("loss", ())
         if "linear_cross_entropy" not in findings.current.get("loss", ()):
-            findings.reasons["loss"] = (
-                f"{NOT_PLAIN if can_drop else _NOT_FOLLOWED}, so it keeps its logits"
-            )
+            reason = NOT_PLAIN if can_drop else _NOT_FOLLOWED
+            findings.reasons["loss"] = f"{reason}, so it keeps its logits"
         finish = _finisher(frozenset(self._fields), _DECLINED if can_drop else _NOT_FOLLOWED)
         call = f"{self._names.constant(finish)}({self._receiver}, {self._flag})"
         body = copy.deepcopy(body)
         for node in _returns(body):
             node.value, value = parsed(call).value, node.value
             node.value.args.append(value or ast.Constant(None))
-        start = (
-            f"{self._flag} = False if {self._receiver}.training and labels is not None else None"
-        )
-        return [parsed(start), *body]
+        is_wanted = f"{self._receiver}.training and labels is not None"
+        return [parsed(f"{self._flag} = False if {is_wanted} else None"), *body]
 
 
 def _returns(nodes: Any) -> Iterator[Any]:

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.overrides import is_from_torch
-from fused_ops._runtime.torch_private import BUFFERS, PARAMETERS, children_of, runs_only_forward
 from fused_ops.patching._integrations import transformers_experts
 from fused_ops.patching._rewriting.findings import Findings, resembles
 from fused_ops.patching._rewriting.function import FunctionRewriter
+from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import beneath_decorators, parameters_of, with_decorators
 from fused_ops.patching._tracing.trace import is_constant
 
@@ -36,7 +37,7 @@ class Patch:
         findings = copy.deepcopy(self.findings)
         for name, kind in itertools.product(methods, self.kinds):
             is_in_gate = kind == "gate" and "_apply_gate" in self.methods
-            if is_in_gate == (name == "_apply_gate") and findings.operators.pop(kind, None):
+            if is_in_gate == (name == "_apply_gate") and findings.operators.pop(kind, []):
                 findings.reasons[kind] = reason.replace("{}", name)
         left = {name: each for name, each in self.methods.items() if name not in methods}
         return Patch(self.kinds, self.keep_logits, findings, left)
@@ -72,62 +73,45 @@ class Rewriter:
 def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
     """Returns whether the module has code of its own."""
     forward, kinds = inspect.getattr_static(base, "forward"), set(patch.kinds) - {"experts"}
+    findings = patch.findings
+
+    def rewritten(chain: Sequence[FunctionType], kinds: Collection[str]) -> FunctionType | None:
+        if hasattr(base, "_apply_gate"):
+            transformers_experts.check_that_gate_runs(module, base, findings)
+        parameters = parameters_of(chain[-1].__code__)
+        drops_logits = "loss" in kinds and not patch.keep_logits and "labels" in parameters
+        if not chain[-1].__code__.co_argcount:
+            return None
+        rewriter = FunctionRewriter(chain[-1], kinds, findings)
+        new = rewriter.rewrite({parameters[0]: module}, drops_logits)
+        return new and with_decorators(chain, new)
+
+    def attempt(name: str, kinds: Collection[str], rewrite: Callable[..., Any]) -> None:
+        chain = beneath_decorators(inspect.getattr_static(base, name))
+        try:
+            if missing := private.MISSING_GUARDS:
+                raise UnsupportedError(f"this version of torch has no {missing[0]}")
+            if chain and kinds and (new := rewrite(chain, kinds)):
+                patch.methods[name] = _while_unchanged(chain, new)
+        except Exception as error:  # Reading a stranger's objects can raise anything.
+            for kind in kinds:
+                findings.operators.pop(kind, None)
+                findings.reasons[kind] = str(error) or f"reading it raised {type(error).__name__}"
+
     if hasattr(base, "_apply_gate"):
         if "experts" in patch.kinds and resembles(module, forward, "experts"):
-            _attempt(
-                patch, base, "forward", ["experts"], transformers_experts.rewrite, module, base
+            rewrite = transformers_experts.rewrite
+            attempt(
+                "forward", ["experts"], lambda chain, _: rewrite(chain[0], findings, module, base)
             )
-        if "gate" in kinds:
-            _attempt(patch, base, "_apply_gate", ["gate"], _rewrite_experts_gate, module, base)
-        return True
-    if type(forward) is not FunctionType or is_from_torch(inspect.unwrap(forward)):
+        attempt("_apply_gate", kinds & {"gate"}, rewritten)
+    elif type(forward) is FunctionType and not is_from_torch(inspect.unwrap(forward)):
+        attempt(
+            "forward", kinds if resembles(module, forward, "loss") else kinds - {"loss"}, rewritten
+        )
+    else:
         return False
-    kinds -= set() if resembles(module, forward, "loss") else {"loss"}
-    drops_logits = "loss" in kinds and not patch.keep_logits
-    _attempt(patch, base, "forward", kinds, _rewrite, module, kinds, drops_logits)
     return True
-
-
-def _attempt(
-    patch: Patch,
-    base: type,
-    name: str,
-    kinds: Collection[str],
-    rewrite: Callable[..., Any],
-    *args: Any,
-) -> None:
-    chain, findings = beneath_decorators(inspect.getattr_static(base, name)), patch.findings
-    try:
-        if chain and kinds and (new := rewrite(chain, findings, *args)):
-            patch.methods[name] = _while_unchanged(chain, new)
-    except Exception as error:  # Reading a stranger's objects can raise anything.
-        for kind in kinds:
-            findings.operators.pop(kind, None)
-            findings.reasons[kind] = str(error) or f"reading it raised {type(error).__name__}"
-
-
-def _rewrite(
-    chain: Sequence[FunctionType],
-    findings: Findings,
-    module: nn.Module,
-    kinds: Collection[str],
-    drops_logits: bool,
-) -> FunctionType | None:
-    code = chain[-1].__code__
-    if not code.co_argcount:
-        return None
-    rewriter = FunctionRewriter(chain[-1], kinds, findings)
-    new = rewriter.rewrite(
-        {code.co_varnames[0]: module}, drops_logits and "labels" in parameters_of(code)
-    )
-    return new and with_decorators(chain, new)
-
-
-def _rewrite_experts_gate(
-    chain: Sequence[FunctionType], findings: Findings, module: nn.Module, base: type
-) -> FunctionType | None:
-    transformers_experts.check_that_gate_runs(module, base, findings)
-    return _rewrite(chain, findings, module, ["gate"], False)
 
 
 def _while_unchanged(chain: Sequence[FunctionType], new: FunctionType) -> Callable[[Any], Any]:
@@ -148,19 +132,13 @@ def _likeness(value: Any, options: Collection[str], depth: int = 3) -> Any:
         return type(value)
     if is_constant(value):
         return type(value), value
-    if (
-        inspect.isroutine(value)
-        or isinstance(value, type)
-        or not (depth and hasattr(value, "__dict__"))
-    ):
+    is_code = inspect.isroutine(value) or isinstance(value, type)
+    if is_code or not depth or not hasattr(value, "__dict__"):
         return id(getattr(value, "__func__", value))
     members = vars(value)
-    found = [
-        type(value),
-        {n: _likeness(members[n], options, depth - 1) for n in options if n in members},
-    ]
-    if isinstance(value, nn.Module):
-        tensors = {n: type(t) for store in (PARAMETERS, BUFFERS) for n, t in members[store].items()}
-        children = {n: _likeness(child, options, depth) for n, child in children_of(value).items()}
-        found += [runs_only_forward(value), tensors, children]
-    return found
+    found = {n: _likeness(members[n], options, depth - 1) for n in options if n in members}
+    if not isinstance(value, nn.Module):
+        return type(value), found
+    for store in (private.PARAMETERS, private.BUFFERS, private.CHILDREN):
+        found[store] = {n: _likeness(each, options, depth) for n, each in members[store].items()}
+    return type(value), found, private.runs_only_forward(value)

@@ -7,8 +7,9 @@ from typing import Any
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Fused, Node
 from fused_ops.patching._fusing.rehearsal import rehearsed
+from fused_ops.patching._rules import fuse
 from fused_ops.patching._syntax.cutting import joined
-from fused_ops.patching._syntax.names import Names
+from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses
 from fused_ops.patching._tracing.interpreter import RESULT
 from fused_ops.patching._tracing.steps import Form, Step, steps_in
@@ -16,31 +17,27 @@ from fused_ops.patching._tracing.tracer import Tracer
 from fused_ops.patching._tracing.writer import Writer
 
 
-def parsed(line: str) -> Any:
-    return ast.parse(line).body[0]
-
-
-def graph_of(tracer: Tracer, uses: Uses) -> Graph:
+def fused_graph(tracer: Tracer, uses: Uses, kinds: Collection[str]) -> Graph:
     def held_by(names: Collection[str]) -> set[Any]:
         return {*steps_in([tracer.variables.get(name) for name in (*names, RESULT)])}
 
-    return Graph(tracer.trace.steps, held_by(uses.read), held_by(uses.exposed))
+    graph = Graph(tracer.trace.steps, held_by(uses.read), held_by(uses.exposed))
+    fuse(graph, kinds, tracer.trace.drops_logits)
+    return graph
 
 
-def own_fusions(graph: Graph) -> list[Fused]:
-    """Without those that lie inside one call of a child, whose own patch has them."""
-
-    def is_own(node: Fused) -> bool:
-        calls = {(step.instruction, *step.callers[:1]) for step in node.steps}
-        return len(calls) > 1 or not node.steps[0].callers
-
-    return list(filter(is_own, graph.fusions))
+def is_own(node: Fused) -> bool:
+    """Not if it lies inside one call of a child, whose own patch has it."""
+    calls = {(step.instruction, *step.callers[:1]) for step in node.steps}
+    return len(calls) > 1 or not node.steps[0].callers
 
 
-def find_spans(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
+def find(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
     """The start of each, and its end. A fusion inside one compound statement is found there."""
-    ranges = []
-    for node in own_fusions(graph):
+    ranges, nodes = [], [*filter(is_own, graph.fusions)]
+    if nodes:  # Code that is rewritten anyway also saves the calls of its children with a fusion.
+        nodes += [n for n in graph.fusions if min(len(step.callers) for step in n.steps) == 1]
+    for node in nodes:
         indices, first = {step.instruction for step in node.steps}, node.inputs[0]
         if len(indices) == 1 and isinstance(instructions[min(indices)], ast.If):
             continue
@@ -57,8 +54,9 @@ def find_spans(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]
 
 
 class SpanWriter(Writer):
-    def __init__(self, names: Names, tracer: Tracer) -> None:
-        super().__init__(names)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer.trace.names)
+        self._tracer = tracer
         self._inlined = {child for step in tracer.trace.steps for child in step.callers}
 
     def expression(self, step: Step) -> str:
@@ -84,17 +82,16 @@ class SpanWriter(Writer):
             written.append(choice)
         return written
 
-    def ending(self, tracer: Tracer, uses: Uses) -> list[ast.stmt]:
+    def ending(self, uses: Uses) -> list[ast.stmt]:
         """Leaves the variables as the instructions would have."""
-        if RESULT in tracer.variables:
-            return [parsed(f"return {self.source(tracer.variables[RESULT])}")]
-        changed = {n: v for n, v in changed_variables(tracer).items() if n in uses.read}
-        if not changed:
-            return []
-        return [parsed(f"{', '.join(changed)} = {', '.join(map(self.source, changed.values()))}")]
+        changed = _changed_variables(self._tracer)
+        if RESULT in self._tracer.variables:
+            return [parsed(f"return {self.source(changed.get(RESULT))}")]
+        kept = {name: self.source(value) for name, value in changed.items() if name in uses.read}
+        return [parsed(f"{', '.join(kept)} = {', '.join(kept.values())}")] if kept else []
 
 
-def changed_variables(tracer: Tracer) -> Mapping[str, Any]:
+def _changed_variables(tracer: Tracer) -> Mapping[str, Any]:
     return {n: value for n, value in tracer.variables.items() if value is not tracer.inputs.get(n)}
 
 
@@ -105,5 +102,5 @@ def is_sound(tracer: Tracer, shared: Collection[str]) -> bool:
     """
     trace = tracer.trace
     late = [g for g, stretch in trace.guards.items() if stretch != (0, 0) and not g.is_about_code]
-    is_seen = trace.stretch[1] and not changed_variables(tracer).keys().isdisjoint(shared)
+    is_seen = trace.stretch[1] and not _changed_variables(tracer).keys().isdisjoint(shared)
     return not (late or is_seen or any(step.form == Form.OPAQUE for step in trace.steps))

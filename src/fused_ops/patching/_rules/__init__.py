@@ -22,6 +22,7 @@ RULES: list[tuple[str, Rule]] = [
     ("linear_act_mul", gates.gated_mlp),
     ("linear_glu", gates.packed_gated_mlp),
 ]
+_DROPPING = "cross_entropy", losses.linear_cross_entropy
 
 
 def fuse(graph: Graph, kinds: Collection[str], drops_logits: bool) -> None:
@@ -33,10 +34,7 @@ def fuse(graph: Graph, kinds: Collection[str], drops_logits: bool) -> None:
                 graph.fuse(pattern.kind, match, snapshot)
     for match in losses.cross_entropy(graph) if "loss" in kinds else ():
         graph.fuse("loss", match)
-    for operator, rule in [
-        *RULES,
-        *[("cross_entropy", losses.linear_cross_entropy)] * drops_logits,
-    ]:
+    for operator, rule in [*RULES, _DROPPING] if drops_logits else RULES:
         for node in graph.fusions:
             if node.match.operator == operator and node in graph.nodes:
                 any(graph.fuse(node.kind, match) for match in rule(graph, node.match))

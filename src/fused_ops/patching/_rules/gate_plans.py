@@ -12,9 +12,9 @@ from fused_ops._dispatch.operator import Call
 from fused_ops._dispatch.registration import quick_overload
 from fused_ops._runtime.torch_private import is_any_autocast_enabled
 from fused_ops.linear._layers import are_plain_layers, is_for_inductor
-from fused_ops.patching._fusing.formula import formula_of, saved_tensors
+from fused_ops.patching._fusing.formula import formula_of
 from fused_ops.patching._fusing.match import Fused, Plan
-from fused_ops.patching._fusing.miniatures import is_floating
+from fused_ops.patching._fusing.probes import is_floating, layout_of, saved_tensors
 from fused_ops.patching._tracing.steps import WIDENED
 
 _gated_mlp = quick_overload("gated_mlp")
@@ -28,7 +28,7 @@ def _has_order(tensor: Tensor) -> bool:
     """Eager lays out its result in another way if an input repeats elements."""
     if tensor.is_contiguous():
         return True
-    steps = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+    steps = layout_of(tensor)
     return all(step not in (0, *steps[:index]) for index, step in enumerate(steps))
 
 

@@ -17,8 +17,14 @@ from fused_ops._dispatch.checks import WIDEST_ROW, widened
 from fused_ops._runtime import torch_private as private
 from fused_ops.linear._layers import are_plain_layers
 from fused_ops.losses import cross_entropy, linear_cross_entropy
-from fused_ops.patching._fusing.miniatures import is_floating
+from fused_ops.patching._fusing.probes import is_floating
+from fused_ops.patching._tracing.steps import leaves
 
+CROSS_ENTROPY: dict[str, Any] = {
+    **{"input": None, "target": None, "weight": None, "size_average": None, "ignore_index": -100},
+    **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
+}
+"""The parameters of `F.cross_entropy`, with their defaults."""
 _LARGEST_SCALE = 256  # The head's input takes the scale, and must stay in the range of float16.
 
 
@@ -92,11 +98,8 @@ def _regroup(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
 def _slice(function: Any, head: Head, index: Any) -> Head:
     """Some of the rows, or some of the classes."""
     parts = list(index) if type(index) is tuple else [index]
-    bounds = [
-        b for part in parts if type(part) is slice for b in (part.start, part.stop, part.step)
-    ]
     _require(all(type(part) in (int, slice) or part is ... for part in parts))
-    _require(not any(map(torch.is_tensor, bounds)))
+    _require(not any(map(torch.is_tensor, leaves(parts))))
     outline, gap = head.outline[index], parts.index(...) if ... in parts else len(parts)
     parts[gap : gap + 1] = [slice(None)] * (head.ndim - len(parts) + (... in parts))
     *leading, classes = parts
@@ -133,9 +136,8 @@ def _plus(function: Any, *terms: Any) -> Head:
     _require(head.cap is None and is_floating(vector) and vector.device == head.device)
     _require(vector.dtype == head.dtype == _rows_dtype(head) and vector.ndim <= head.ndim)
     _require(vector.shape[-1:] == head.shape[-1:] and vector.numel() == head.shape[-1])
-    _require(
-        not private.has_tangent((vector,)) and (head.scale >= 1 or vector.dtype != torch.float16)
-    )
+    _require(not private.has_tangent((vector,)))
+    _require(head.scale >= 1 or vector.dtype != torch.float16)
     added = vector.reshape(-1) / head.scale
     return replace(head, bias=added if head.bias is None else head.bias + added)  # type: ignore[no-any-return]
 
@@ -165,27 +167,18 @@ class Loss:
             return linear_cross_entropy(rows, weight, self.target, bias, *self.options).to(dtype)
 
 
-def _cross_entropy(
-    function: Any,
-    input: Head,
-    target: Any,
-    weight: Any = None,
-    size_average: Any = None,
-    ignore_index: Any = -100,
-    reduce: Any = None,
-    reduction: Any = "mean",
-    label_smoothing: Any = 0.0,
-) -> Loss:
+def _cross_entropy(function: Any, *args: Any, **kwargs: Any) -> Loss:
+    given = CROSS_ENTROPY | dict(zip(CROSS_ENTROPY, args, strict=False)) | kwargs
+    input, target, weight, size_average, ignore_index, reduce, reduction, smoothing = given.values()
     _require(all(option is None for option in (weight, size_average, reduce)))
-    _require(
-        type(target) is Tensor and (target.dtype, target.layout) == (torch.int64, torch.strided)
-    )
+    _require(type(target) is Tensor and target.layout == torch.strided)
+    _require(target.dtype == torch.int64)
     _require((input.ndim, target.shape, target.device) == (2, input.shape[:1], input.device))
     _require(type(ignore_index) is int and reduction in ("none", "mean", "sum"))
-    _require(type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1)
+    _require(type(smoothing) in (int, float) and 0 <= smoothing <= 1)
     _require(1 / _LARGEST_SCALE <= input.scale * (input.cap or 1) <= _LARGEST_SCALE)
     _require(1e-18 <= (input.cap or 1) <= 1e18 and 0 < input.shape[-1] <= WIDEST_ROW)
-    return Loss(input, target, (ignore_index, reduction, float(label_smoothing), input.cap))
+    return Loss(input, target, (ignore_index, reduction, float(smoothing), input.cap))
 
 
 MOVES: dict[str, Callable[..., Any]] = {
@@ -194,9 +187,4 @@ MOVES: dict[str, Callable[..., Any]] = {
     "getitem": _slice,
 }
 ELEMENTWISE = {"mul": _times, "div": _over, "truediv": _over, "tanh": _tanh, "add": _plus}
-FOLLOWERS: dict[str, Any] = {
-    **MOVES,
-    **ELEMENTWISE,
-    "linear": _linear,
-    "cross_entropy": _cross_entropy,
-}
+FOLLOWERS: Any = {**MOVES, **ELEMENTWISE, "linear": _linear, "cross_entropy": _cross_entropy}

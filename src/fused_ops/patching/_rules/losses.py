@@ -1,29 +1,26 @@
 """`F.cross_entropy` of logits, and of the linear layer that makes them."""
 
 import functools
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from fused_ops._dispatch.operator import Call
 from fused_ops._runtime.torch_private import count_dispatch_modes, in_func_transform
-from fused_ops.patching._fusing.formula import PROBE_ERRORS, formula_of, through, upstream
+from fused_ops.patching._fusing.formula import formula_of, through, upstream
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Fused, Match, Plan
+from fused_ops.patching._fusing.probes import PROBE_ERRORS
 from fused_ops.patching._rules import heads
 from fused_ops.patching._tracing.guards import makes_no_graph
 from fused_ops.patching._tracing.steps import Form, Step
-
-_PARAMETERS = tuple(inspect.signature(F.cross_entropy).parameters)
 
 
 def _logits_of(step: Step) -> Step | None:
     """The operand that leads back to the head. Of a sum, that is the one which is not stored."""
     if step.operation == "cross_entropy":
-        return step.named(*_PARAMETERS)["input"]  # type: ignore[no-any-return]
+        return step.named(*heads.CROSS_ENTROPY)["input"]  # type: ignore[no-any-return]
     values = step.values()
     values = [each for each in values if not _is_stored(each)] if len(values) > 1 else values
     return values[0] if len(values) == 1 else None
@@ -66,9 +63,8 @@ def linear_cross_entropy(graph: Graph, kept: Match) -> Iterator[Match]:
     """Its further results are the logits, as None. Later code must do no more than return them."""
     chain = _chain(kept.results[0], [*heads.MOVES, *heads.ELEMENTWISE])
     if chain[-1].operation == "linear":
-        outlive = [
-            s for s in chain if s in graph.live or Form.OPAQUE in (u.form for u in graph.users[s])
-        ]
+        handed_on = [s for s in chain if Form.OPAQUE in (user.form for user in graph.users[s])]
+        outlive = [step for step in chain if step in graph.live or step in handed_on]
         dropped = list(dict.fromkeys([chain[-1], *outlive]))
         match = _match("linear_cross_entropy", kept.results[0], chain, dropped)
         covered = upstream(match.results, match.ends)
@@ -84,14 +80,12 @@ def _planner(chain: Sequence[Step], fused: Fused) -> Plan:
         return through(step, heads.FOLLOWERS[step.operation]) if step in chain else step
 
     follow = formula_of(fused.inputs, chain[0], on_head).function
-    dropped, keeps = (
-        (None,) * (len(fused.match.results) - 1),
-        fused.match.operator == "cross_entropy",
-    )
+    dropped = (None,) * (len(fused.match.results) - 1)
+    keeps = fused.match.operator == "cross_entropy"
     is_exposed = fused.inputs[0] in fused.exposed or not keeps
 
-    def describe(first: Any, *others: Any) -> heads.Loss:
-        return follow(heads.Head.of_logits(first) if keeps else first, *others)  # type: ignore[no-any-return]
+    def describe(first: Any, *others: Any) -> Any:
+        return follow(heads.Head.of_logits(first) if keeps else first, *others)
 
     def run(*inputs: Any) -> Any:
         loss = describe(*inputs).compute(is_exposed)

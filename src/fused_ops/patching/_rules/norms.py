@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from fused_ops.patching._fusing.formula import probe
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
+from fused_ops.patching._fusing.probes import probe
 from fused_ops.patching._fusing.recogniser import Pattern, Probes
 from fused_ops.patching._tracing.steps import ARITHMETIC, REDUCTIONS, Step
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.operator import map_results
-from fused_ops.patching._fusing.formula import applied, probe
+from fused_ops.patching._fusing.formula import applied
 from fused_ops.patching._fusing.graph import Graph, measures_for
 from fused_ops.patching._fusing.match import Match
+from fused_ops.patching._fusing.probes import probe
 from fused_ops.patching._fusing.recogniser import Pattern, Probes
 from fused_ops.patching._tracing.steps import (
     COMPLEX_VIEWS,
@@ -115,7 +116,7 @@ def _after(moves: Sequence[Step], x: Step) -> Step:
 def rms_rotary(graph: Graph, rotation: Match) -> Iterator[Match]:
     """Attention layers transpose between the two, which may as well come first."""
     x, cos, sin, pairs, width = rotation.arguments
-    moves = []
+    moves: list[Step] = []
     while x.operation in ("transpose", "permute") and x.operands() == [*x.args[:1]]:
         moves, x = [*moves, x], x.args[0]
     if norm := graph.match_for(x, "rms_norm"):

@@ -56,22 +56,20 @@ class Cutter:
         return [*earlier, last]
 
     def _is_variable(self, node: ast.AST) -> bool:
-        known = self._variables, self._names.temporaries
-        return isinstance(node, ast.Name) and any(node.id in names for names in known)
+        return isinstance(node, ast.Name) and node.id in (
+            *self._variables,
+            *self._names.temporaries,
+        )
 
     def _flat(self, node: Any, earlier: list[ast.stmt]) -> Any:
         """The same expression, whose parts have been computed by `earlier` instructions."""
         if isinstance(node, ast.IfExp) and _has(node, ast.Call):
             name = self._names.temporary("choice")
-            earlier.append(
-                ast.If(node.test, [assignment(name, node.body)], [assignment(name, node.orelse)])
-            )
+            sides = ([assignment(name, side)] for side in (node.body, node.orelse))
+            earlier.append(ast.If(node.test, *sides))
             return ast.Name(name, ast.Load())
-        parts = (
-            [*getattr(node, "args", ()), *getattr(node, "keywords", ())]
-            if (isinstance(node, ast.Call))
-            else getattr(node, "elts", ())
-        )
+        is_call = isinstance(node, ast.Call)
+        parts = [*node.args, *node.keywords] if is_call else getattr(node, "elts", [])
         stars = [isinstance(p, ast.Starred) or getattr(p, "arg", "") is None for p in parts]
         # A star reads its items at once, so no later part may run before that.
         if any(stars) and any(_has(part, ast.Call) for part in parts[stars.index(True) + 1 :]):

@@ -24,6 +24,10 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 _INCIDENTAL = {"PUSH_NULL", "NOP", "EXTENDED_ARG"}
 
 
+def parsed(statement: str) -> Any:
+    return ast.parse(statement).body[0]
+
+
 def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -96,28 +100,22 @@ def _behaviour(code: CodeType) -> list[Any]:
 
 
 def definition(name: str, arguments: ast.arguments, body: Sequence[ast.stmt]) -> ast.FunctionDef:
-    tree: Any = ast.parse(f"def {name}(): pass").body[0]
+    tree: ast.FunctionDef = parsed(f"def {name}(): pass")
     tree.args, tree.body = arguments, list(body)
-    return ast.fix_missing_locations(tree)  # type: ignore[no-any-return]
+    return ast.fix_missing_locations(tree)
 
 
 def text_of(tree: ast.AST) -> str:
-    """A long condition gets a line for each of its parts."""
+    """A long chain of guards gets a line for each."""
 
     def wrapped(found: re.Match[str]) -> str:
         indent, start, condition = found.groups()
-        parts = getattr(ast.parse(condition, mode="eval").body, "values", None)
-        if not parts or not isinstance(ast.parse(condition, mode="eval").body.op, ast.And):  # type: ignore[attr-defined]
-            return found[0]
-        texts = (
-            f"({ast.unparse(p)})"
-            if isinstance(p, ast.BoolOp | ast.IfExp | ast.NamedExpr | ast.Lambda)
-            else ast.unparse(p)
-            for p in parts
-        )
-        return (
-            f"{indent}{start}\n{indent}    " + f"\n{indent}    and ".join(texts) + f"\n{indent}):"
-        )
+        test = parsed(condition).value
+        parts = test.values if isinstance(getattr(test, "op", None), ast.And) else [test]
+        # After a `not`, each part gets the brackets that it also needs beside an `and`.
+        texts = (ast.unparse(ast.UnaryOp(ast.Not(), part)).removeprefix("not ") for part in parts)
+        guards = f"\n{indent}    and ".join(texts)
+        return f"{indent}{start}\n{indent}    {guards}\n{indent}):"
 
     return re.sub(r"(?m)^( +)((?:el)?if _decide\()(.{70,})\):$", wrapped, ast.unparse(tree))
 
@@ -125,12 +123,10 @@ def text_of(tree: ast.AST) -> str:
 @functools.lru_cache(maxsize=1024)
 def _code_of(source: str, enclosed: tuple[str, ...], flags: int, title: str = "") -> CodeType:
     """Equal source gives the same object, so that torch.compile compiles it only once."""
-    tree = ast.parse(source)
-    outer = ast.parse(f"def enclosing({', '.join(enclosed)}): pass")
-    name = tree.body[0].name  # type: ignore[attr-defined]
+    tree, enclosing = parsed(source), parsed(f"def enclosing({', '.join(enclosed)}): pass")
     # A function that mentions its own name means a global, unless it encloses that name.
-    declaration = ast.parse("" if name in enclosed else f"global {name}").body
-    outer.body[0].body = [*declaration, *tree.body]  # type: ignore[attr-defined]
+    enclosing.body = [parsed("pass" if tree.name in enclosed else f"global {tree.name}"), tree]
+    outer = ast.Module([enclosing], [])
     filename = f"<fused_ops.patch of {title} {hash(source) % 2**24:06x}>"
     if title:  # So that tracebacks show the lines.
         linecache.cache[filename] = len(source), None, source.splitlines(True), filename
@@ -145,9 +141,8 @@ def function_from(source: str, original: FunctionType, constants: Mapping[str, A
     cells |= {name: CellType(value) for name, value in constants.items() if name in source}
     flags, title = old.co_flags & _ANNOTATIONS, original.__qualname__
     code = _code_of(source + "\n", tuple(cells), flags, title)
-    return FunctionType(
-        code, original.__globals__, None, None, (*map(cells.get, code.co_freevars),)
-    )  # type: ignore[arg-type]
+    closure = tuple(cells[name] for name in code.co_freevars)
+    return FunctionType(code, original.__globals__, None, None, closure)
 
 
 def standing_for(original: FunctionType, function: FunctionType) -> FunctionType:

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fused_ops.patching._syntax.cutting import assigned_name, names_in
 
@@ -49,38 +49,42 @@ def fields_that_return(
 
     `is_record` says whether a callee only stores its arguments. The result has their keywords.
     """
-    carriers, fields, carried = set(variables), set(), set()
-
-    def items(node: ast.AST | None) -> Iterator[ast.Name]:
-        parts: Sequence[ast.AST] = ()
-        match node:
-            case ast.Name() if node.id in carriers:
-                yield node
-            case ast.Tuple() | ast.List():
-                parts = node.elts
-            case ast.Dict():
-                parts = node.values
-            case ast.IfExp():
-                parts = node.body, node.orelse
-            case ast.BinOp() if _is_tuple(node):
-                parts = node.left, node.right
-            case ast.Call() if is_record(node.func):
-                parts = [*node.args, *(each.value for each in node.keywords)]
-                fields.update(k.arg for k in node.keywords if k.arg and any(items(k.value)))
-        for part in parts:
-            yield from items(part)
-
+    carriers, fields, carried = set(variables), set[str](), set[int]()
     nodes = [node for statement in later for node in ast.walk(statement)]
     for _ in range(len(later) + 2):  # Until every variable that may carry one is known.
         for node in nodes:
             if (name := assigned_name(node)) or isinstance(node, ast.Return):
-                found = {id(each) for each in items(node.value)}  # type: ignore[attr-defined]
-                carried |= found
+                items = _items(vars(node)["value"], is_record)
+                found = {id(each): keywords for each, keywords in items if each.id in carriers}
+                carried.update(found)
+                fields.update(*found.values())
                 carriers |= {name} if name and found else set()
     updated = (node.target for node in nodes if isinstance(node, ast.AugAssign))
     reads = [*(n for each in later for n in names_in(each)), *updated]
     is_used = any(getattr(n, "id", None) in carriers and id(n) not in carried for n in reads)
     return None if is_used else fields
+
+
+def _items(node: Any, is_record: Callable[[ast.expr], bool]) -> Iterator[tuple[ast.Name, set[str]]]:
+    """The variables that an expression only packs up, each with the keywords that it is under."""
+    parts: Sequence[ast.AST] = ()
+    match node:
+        case ast.Name():
+            yield node, set()
+        case ast.Tuple() | ast.List():
+            parts = node.elts
+        case ast.Dict():
+            parts = node.values
+        case ast.IfExp():
+            parts = node.body, node.orelse
+        case ast.BinOp() if _is_tuple(node):
+            parts = node.left, node.right
+        case ast.Call() if is_record(node.func):
+            parts = [*node.args, *node.keywords]
+        case ast.keyword(arg=str(field)):
+            yield from ((name, {field, *inner}) for name, inner in _items(node.value, is_record))
+    for part in parts:
+        yield from _items(part, is_record)
 
 
 def _is_tuple(node: ast.AST) -> bool:

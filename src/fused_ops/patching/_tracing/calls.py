@@ -67,14 +67,11 @@ class Calls:
         self._depth = 0
 
     def is_none(self, value: Any) -> bool:
-        is_labels = isinstance(value, Step) and (value.form, value.target) == (
-            Form.VARIABLE,
-            "labels",
-        )
-        if is_labels and self.trace.drops_logits:
+        is_variable = isinstance(value, Step) and value.form == Form.VARIABLE
+        if is_variable and value.target == "labels" and self.trace.drops_logits:
             self.trace.guard("labels is not None", is_about_call=True)
             return False
-        if isinstance(value, Step) and value.operation == "argument" and self._is_omitted(value):
+        if is_variable and value.operation == "argument" and self._is_omitted(value):
             self.trace.guard(f"{value.target} is None", is_about_call=True)
             self.inlined.append(OMITTED)
             return True
@@ -112,9 +109,7 @@ class Calls:
     ) -> Step:
         # A vocabulary may grow after `patch`, and no pattern depends on such a size.
         sizes = [a for a in args[1:] if operation in ("view", "reshape") and _is_large_size(a)]
-        args = [
-            arg if any(arg is size for size in sizes) else self.trace.plain(arg) for arg in args
-        ]
+        args = [arg if id(arg) in map(id, sizes) else self.trace.plain(arg) for arg in args]
         kwargs = self.trace.plain(kwargs)
         for operand in steps_in((args, kwargs)):
             is_object = operand.is_known and operand.target != "training" and operand not in sizes
@@ -209,10 +204,8 @@ class Calls:
     def _call_torch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = function.__name__
         if function is DROPOUT and id(DROPOUT) not in self._distrusted:
-            given = inspect.signature(function).bind(*args, **kwargs).arguments
-            p, training = (
-                self.trace.source(given.get(*a)) for a in [("p", 0.5), ("training", True)]
-            )
+            given = inspect.signature(F.dropout).bind(*args, **kwargs).arguments
+            p, training = map(self.trace.source, (given.get("p", 0.5), given.get("training", True)))
             if p and training:  # While it is off, it returns its input.
                 self.trace.guard(f"({p} == 0 or not {training})")
                 self.trace.options.update(step.target for step in steps_in(given.get("p")))
@@ -236,9 +229,8 @@ class Calls:
         cls: Any = type(module)
         forward: Any = inspect.getattr_static(cls, "forward")
         # An adapter may be merged later, and until then the guards choose a smaller fusion.
-        if hasattr(module, "in_features") and any(
-            isinstance(m, nn.Linear) for m in module.modules()
-        ):
+        has_linear = any(isinstance(each, nn.Linear) for each in module.modules())
+        if has_linear and hasattr(module, "in_features"):
             cls, forward = nn.Linear, _LINEAR
         is_inlined = cls.__call__ is nn.Module.__call__ and type(forward) is FunctionType
         if id(module) in self._distrusted or not is_inlined:
@@ -267,14 +259,12 @@ class Calls:
         signature = inspect.signature(function, follow_wrapped=False)
         variables = dict(signature.bind(*args, **kwargs).arguments)
         for name, parameter in signature.parameters.items():
-            if name not in variables:
-                if parameter.default is not parameter.empty and "**" in kwargs:
+            if parameter.default is parameter.empty:  # Only `*args` and `**kwargs` can be missing.
+                variables.setdefault(name, {} if parameter.kind == parameter.VAR_KEYWORD else ())
+            elif name not in variables:
+                if "**" in kwargs:
                     raise UnsupportedError(f"its `{name}` may be among further arguments")
-                empty: Any = {parameter.VAR_POSITIONAL: (), parameter.VAR_KEYWORD: {}}
-                is_star = parameter.kind in empty
-                variables[name] = (
-                    empty[parameter.kind] if is_star else trace.constant(parameter.default)
-                )
+                variables[name] = trace.constant(parameter.default)
         self._depth += 1
         try:
             Interpreter(function, variables, self).run(tree.body)

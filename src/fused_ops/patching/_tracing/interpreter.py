@@ -17,6 +17,7 @@ from fused_ops.patching._tracing.writer import BINARY
 
 RESULT = "return"
 """The variable that holds what a function returns. No real one can have that name."""
+_UNDECIDED = "it branches on what is known only at run time"
 
 
 def unpacked(values: Any, count: int) -> tuple[Any, ...]:
@@ -105,20 +106,15 @@ class Interpreter:
             sides.append(Interpreter(self.function, dict(self.variables), self.calls))
             sides[-1].run(block)
         if_true, if_false = (side.variables for side in sides)
-        new, changed = (
-            self.trace.steps[first:],
-            [n for n in if_true if if_true[n] is not if_false.get(n)],
-        )
+        new = self.trace.steps[first:]
         only_casts = all(s.is_cast or s.is_measure or s.operation in ("load", "read") for s in new)
         if not (condition.is_measure and only_casts and if_true.keys() == if_false.keys()):
-            raise UnsupportedError("it branches on what is known only at run time")
-        for name in changed:
-            if _before_casts(if_true[name]) is not _before_casts(if_false[name]):
-                raise UnsupportedError("it branches on what is known only at run time")
-        for name in changed:
-            self.variables[name] = self.calls.apply(
-                cast_if, if_true[name], if_false[name], condition
-            )
+            raise UnsupportedError(_UNDECIDED)
+        for name, value in if_true.items():
+            if value is not if_false[name]:
+                if _before_casts(value) is not _before_casts(if_false[name]):
+                    raise UnsupportedError(_UNDECIDED)
+                self.variables[name] = self.calls.apply(cast_if, value, if_false[name], condition)
 
     def _keep_check(self, node: ast.Assert | ast.If) -> None:
         """A statement that may only raise an error goes on as it is, in a function of its own."""
@@ -139,10 +135,9 @@ class Interpreter:
     def _condition(self, node: ast.expr) -> Any:
         """A bool, or a step."""
         value = self.trace.plain(self.evaluate(node))
-        if Star in map(type, value if type(value) in (tuple, list) else ()) or (
-            type(value) is dict and "**" in value
-        ):
-            raise UnsupportedError("it branches on what is known only at run time")
+        has_star = type(value) in (tuple, list) and Star in map(type, value)
+        if has_star or (type(value) is dict and "**" in value):
+            raise UnsupportedError(_UNDECIDED)
         return value if isinstance(value, Step) else bool(value)
 
     def decide(self, node: ast.expr) -> bool:
@@ -150,7 +145,7 @@ class Interpreter:
 
     def _truth(self, value: Any) -> bool:
         if not is_constant(value):
-            raise UnsupportedError("it branches on what is known only at run time")
+            raise UnsupportedError(_UNDECIDED)
         return bool(value)
 
     def items(self, value: Any) -> list[Any]:
@@ -188,9 +183,8 @@ class Interpreter:
             case ast.Subscript():
                 return self._item(self.evaluate(node.value), self.evaluate(node.slice))
             case ast.BinOp() if type(node.op) in BINARY:
-                return calls.apply(
-                    BINARY[type(node.op)], *map(self.evaluate, (node.left, node.right))
-                )
+                left, right = self.evaluate(node.left), self.evaluate(node.right)
+                return calls.apply(BINARY[type(node.op)], left, right)
             case ast.UnaryOp(op=ast.USub()):
                 return calls.apply(operator.neg, self.evaluate(node.operand))
             case ast.UnaryOp(op=ast.Not()):
@@ -217,9 +211,8 @@ class Interpreter:
     def _item(self, container: Any, index: Any) -> Any:
         if isinstance(container, Step) and not container.is_known:
             return self.calls.apply(operator.getitem, container, index)
-        return type(container if type(container) is list else ())(self.items(container))[
-            self.trace.plain(index)
-        ]
+        items = self.items(container)
+        return (items if type(container) is list else tuple(items))[self.trace.plain(index)]
 
     def _compare(self, node: ast.Compare) -> Any:
         values = [*map(self.evaluate, (node.left, *node.comparators))]
@@ -229,13 +222,9 @@ class Interpreter:
                 holds = self.calls.is_none(left) is isinstance(sign, ast.Is)
             elif isinstance(sign, ast.In | ast.NotIn):
                 holds = self.calls.apply(operator.contains, right, left)
-                holds = (
-                    holds if isinstance(sign, ast.In) else self.calls.apply(operator.not_, holds)
-                )
+                holds = self.calls.apply(operator.not_, holds) if type(sign) is ast.NotIn else holds
             elif right == "mps" and _is_device_type(left) and not mps.is_built():
-                holds = BINARY[type(sign)](
-                    "another", right
-                )  # Only torch for macOS has that device.
+                holds = BINARY[type(sign)]("another", right)  # Only macOS has that device.
             else:
                 holds = self.calls.apply(BINARY[type(sign)], left, right)
             result = holds if result is True else self.calls.apply(operator.and_, result, holds)
@@ -244,7 +233,7 @@ class Interpreter:
     def _call(self, node: ast.Call) -> Any:
         is_member = isinstance(node.func, ast.Attribute)
         callee = self.evaluate(node.func.value if is_member else node.func)  # type: ignore[attr-defined]
-        args, kwargs = list(self._spread(node.args)), {}
+        args, kwargs = list(self._spread(node.args)), dict[str, Any]()
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             given = {keyword.arg: value} if keyword.arg else value

@@ -93,9 +93,7 @@ class Step:
     def is_measure(self) -> bool:
         """Whether it only tells something about tensors, and gives no access to their values."""
         operands = self.operands() if self.form in (Form.FUNCTION, Form.ATTRIBUTE) else []
-        return self.operation in MEASURES or (
-            bool(operands) and all(each.is_measure for each in operands)
-        )
+        return self.operation in MEASURES or {each.is_measure for each in operands} == {True}
 
     @property
     def is_cast(self) -> bool:
@@ -145,6 +143,5 @@ def steps_in(value: Any) -> list[Step]:
     return [leaf for leaf in leaves(value) if isinstance(leaf, Step)]
 
 
-def substitute(step: Step, old: Step, new: Step) -> None:
-    given = step.args, step.kwargs
-    step.args, step.kwargs = map_leaves(lambda leaf: new if leaf is old else leaf, given)
+def substituted(value: Any, old: Step, new: Step) -> Any:
+    return map_leaves(lambda leaf: new if leaf is old else leaf, value)

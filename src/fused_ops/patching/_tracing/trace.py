@@ -1,11 +1,12 @@
 """Collects steps and guards, and reads the objects of the model without running their code."""
 
 import builtins
+import functools
 import inspect
 import math
 import operator
 import types
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -82,11 +83,11 @@ class Trace:
     def guard(self, source: str, is_about_code: bool = False, is_about_call: bool = False) -> None:
         self.guards[Guard(source, is_about_code, is_about_call)] = self.stretch
 
-    def holds_for(self, examples: Mapping[str, Any]) -> bool:
-        """Whether the guards hold now, if the variables have these values."""
+    def checker(self, variables: Iterable[str]) -> Any:
+        """A function of these variables, which says whether the guards on the module hold."""
         guards = [guard.source for guard in self.guards if not guard.is_about_call]
-        source = f"def holds({', '.join(examples)}): return {' and '.join(guards) or True}"
-        return bool(function_from(source, self.function, self.names.constants)(**examples))
+        source = f"def holds({', '.join(variables)}): return {' and '.join(guards) or True}"
+        return function_from(source, self.function, self.names.constants)
 
     def check(self, function: Any, *args: Any, is_about_code: bool = False) -> None:
         self.guard(f"{self.source(function)}({', '.join(map(self.source, args))})", is_about_code)
@@ -157,11 +158,8 @@ class Trace:
 
     def attribute(self, owner: Step, name: str) -> Any:
         """Of a known object."""
-        step, storage = (
-            self.add("load", Form.ATTRIBUTE, name, owner),
-            storage_of(owner.example, name),
-        )
-        if storage:
+        step = self.add("load", Form.ATTRIBUTE, name, owner)
+        if storage := storage_of(owner.example, name):
             if owner.form == Form.VARIABLE and owner.operation != "argument":
                 self.check(isinstance, owner, nn.Module)
             # Where there is no such entry, a test for None must fail whichever answer it wants.
@@ -180,11 +178,8 @@ class Trace:
         if type(example) not in PLAIN:
             self.options.add(name)
         step.operation = "read" if isinstance(example, Tensor) else "load"
-        return self.stored(step, example, Writer(self.names).expression(self._by_path(step)))
-
-    def _by_path(self, step: Step) -> Step:
-        owner = Step("", Form.VARIABLE, step.args[0].path)
-        return Step("", step.form, step.target, (owner, *step.args[1:]))
+        path = f"{owner.path}.{name}" if name.isidentifier() else f"getattr({owner.path}, {name!r})"
+        return self.stored(step, example, path)
 
     def has(self, owner: Step, name: str) -> bool:
         if is_computed(owner.example, name):
@@ -203,14 +198,8 @@ class Trace:
         if type(example) not in (tuple, list, nn.ModuleList, nn.Sequential):
             raise UnsupportedError(f"it looks into a {type(example).__name__}")
         self.guard(f"len({container.path}) == {len(example)}")
-        steps = (
-            self.add("load", Form.FUNCTION, operator.getitem, container, i)
-            for i in range(len(example))
-        )
-        return [
-            self.stored(step, item, f"{container.path}[{step.args[1]}]")
-            for step, item in zip(steps, example, strict=True)
-        ]
+        load = functools.partial(self.add, "load", Form.FUNCTION, operator.getitem, container)
+        return [self.stored(load(i), x, f"{container.path}[{i}]") for i, x in enumerate(example)]
 
     def is_none(self, value: Any) -> bool:
         if not isinstance(value, Step):

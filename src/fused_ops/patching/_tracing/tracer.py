@@ -82,25 +82,19 @@ class Tracer:
                 del items[count:]
 
     def _refuse_hidden_sharing(self) -> None:
+        overwritten = self.calls.overwritten
         for name, value in self.variables.items():
-            if name in self.trace.names.temporaries or (
-                type(value) is Step and not self.calls.overwritten
-            ):
-                continue
             # New code would make a list anew for each variable that holds it.
-            if _has_list(value) or any(each in self.calls.overwritten for each in steps_in(value)):
+            may_change = _has_list(value) or (overwritten and {*overwritten} & {*steps_in(value)})
+            if may_change and name not in self.trace.names.temporaries:
                 raise UnsupportedError(f"its `{name}` may change later")
 
     def _call_child(self, instruction: Any) -> None:
-        name, call, evaluate = (
-            assigned_name(instruction),
-            instruction.value,
-            self._interpreter().evaluate,
-        )
+        name, call = assigned_name(instruction), instruction.value
         if name not in self.variables or not isinstance(call, ast.Call) or call.keywords:
             raise UnsupportedError("it calls no child")
         first = len(self.trace.steps)
-        child, *args = map(evaluate, (call.func, *call.args))
+        child, *args = map(self._interpreter().evaluate, (call.func, *call.args))
         only_loads = all(step.operation == "load" for step in self.trace.steps[first:])
         if not (isinstance(child.example, nn.Module) and only_loads):
             raise UnsupportedError("it calls no child")
@@ -111,11 +105,8 @@ class Tracer:
         read = (self.variables.get(name) for name in Uses().including(instruction).read)
         step = self.trace.add("opaque", Form.OPAQUE, None, *read, *others)
         self.trace.stretch = self.trace.stretch[0] + 1, self.trace.stretch[1]
-        for name in names_in(instruction, ast.Store):
-            if name.id in self.variables:
-                self.variables[name.id] = Step(
-                    "variable", Form.VARIABLE, name.id, stretch=step.stretch
-                )
+        for name in self.variables.keys() & {n.id for n in names_in(instruction, ast.Store)}:
+            self.variables[name] = Step("variable", Form.VARIABLE, name, stretch=step.stretch)
 
     def truth_of(self, test: ast.expr) -> bool | None:
         """None unless the module's present options decide it."""

@@ -47,9 +47,8 @@ class Writer:
             return "{" + ", ".join(f"{k!r}: {self.source(v)}" for k, v in value.items()) + "}"
         if type(value) is slice:
             return self.call(slice, value.start, value.stop, value.step)
-        if type(value) in (bool, int, str, type(None)) or (
-            type(value) is float and math.isfinite(value)
-        ):
+        is_finite = type(value) is float and math.isfinite(value)
+        if is_finite or type(value) in (bool, int, str, type(None)):
             return repr(value)
         return "..." if value is ... else self.names.constant(value)
 
@@ -80,11 +79,8 @@ class Writer:
         first = self.source(step.args[0])
         member = first if step.form == Form.CHILD else f"{first}.{step.target}"
         if step.form == Form.ATTRIBUTE:
-            return (
-                member
-                if step.target.isidentifier()
-                else self.call(getattr, *step.args, step.target)
-            )
+            is_name = step.target.isidentifier()
+            return member if is_name else self.call(getattr, *step.args, step.target)
         return member + self._arguments(step.args[1:], step.kwargs)
 
     def line(self, step: Step) -> str:
