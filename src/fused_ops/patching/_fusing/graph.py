@@ -107,7 +107,10 @@ class Graph:
                 (after if is_delayed else before).append(node)
                 delayed.update(results_of(node) if is_delayed else ())
         steps = upstream(match.results, (), lambda s: [o for o in s.operands() if o in covered])
-        if not delayed.isdisjoint(_inputs(match, steps)):
+        # Of the steps in a fused node, only the results have a value.
+        computed = {step for node in self.nodes for step in results_of(node)}
+        hidden = {step for node in self.fusions for step in node.steps} - computed
+        if not (delayed | hidden).isdisjoint(_inputs(match, steps)):
             return False
         if snapshot:
             protected = self._protect(match, values, before, snapshot)

@@ -3,6 +3,7 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
@@ -11,7 +12,7 @@ import itertools
 import linecache
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -50,23 +51,26 @@ def tree_of(function: FunctionType) -> ast.FunctionDef:
 
 
 @functools.lru_cache(maxsize=16)
-def _definitions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The file's import has shown them already.
-            nodes = ast.walk(ast.parse(text))
-    except SyntaxError:
-        return []
-    return [node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda)]
+def _statements_in(text: str) -> list[ast.stmt]:
+    with contextlib.suppress(SyntaxError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The file's import has shown them already.
+        return ast.parse(text).body
+    return []
+
+
+def _definitions_at(line: int, nodes: Iterable[Any]) -> Iterator[ast.FunctionDef | ast.Lambda]:
+    for node in nodes:
+        first = getattr([*getattr(node, "decorator_list", ()), node][0], "lineno", line)
+        if first <= line <= getattr(node, "end_lineno", line):
+            if first == line and isinstance(node, ast.FunctionDef | ast.Lambda):
+                yield node
+            yield from _definitions_at(line, ast.iter_child_nodes(node))
 
 
 @functools.lru_cache(maxsize=1024)
 def _matching_tree(code: CodeType, text: str) -> ast.FunctionDef | None:
     """The file may have changed since its import, so the tree must compile to the live code."""
-    for node in _definitions(text):
-        lines = [each.lineno for each in (node, *getattr(node, "decorator_list", ()))]
-        if code.co_firstlineno not in lines:
-            continue
+    for node in _definitions_at(code.co_firstlineno, _statements_in(text)):
         arguments = copy.deepcopy(node.args)
         arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
         for argument in ast.walk(arguments):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -89,7 +90,7 @@ class Step:
         is_tensor = self.operation == "read" or isinstance(self.example, torch.Tensor)
         return self.example is not UNKNOWN and not is_tensor
 
-    @property
+    @cached_property
     def is_measure(self) -> bool:
         """Whether it only tells something about tensors, and gives no access to their values."""
         operands = self.operands() if self.form in (Form.FUNCTION, Form.ATTRIBUTE) else []
