@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fused_ops import patch, unpatch
+from fused_ops._runtime.torch_private import likeness_test
 
 
 class Norm(nn.Module):
@@ -221,6 +222,18 @@ def test_gated_block_that_reads_an_option_after_its_norm():
 
 def test_torchs_modules_stay(device):
     assert not patch(nn.Sequential(nn.LayerNorm(8), nn.RMSNorm(8)).to(device)).fusions
+
+
+def test_quick_test_of_likeness_sees_every_trait(device):
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.ones(4, 4, device=device)
+    are_alike = likeness_test(x)
+    assert are_alike(x.clone())
+    others = [x[:2], x.T, x[None], x.half(), x.to("meta"), x.to_sparse(), x.as_subclass(Subclass)]
+    others += [x.clone().requires_grad_(), x._neg_view(), None, *[x.cpu()] * x.is_cuda]
+    assert not any(map(are_alike, others))
 
 
 def test_one_norm_meets_many_kinds_of_input():

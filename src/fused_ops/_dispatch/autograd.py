@@ -1,6 +1,5 @@
 """How a call meets autograd. `torch.library.register_autograd` is slow, and breaks `jvp`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ _PLAIN_OPTIONS = {bool, int, float, str, torch.dtype, tuple, list, type(None)}
 
 
 class Autograd:
-    """An operator's two entrances, `kernel` and `short_path`. The second needs every argument."""
+    """An operator's entrances. All but `kernel` need every argument."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -55,12 +54,23 @@ class Autograd:
 
         return kernel
 
+    def directly(self, otherwise: Call) -> Call:
+        """For a caller that has seen plain arguments, an ordinary call and no work for autocast."""
+        record, run, records_unobserved = self._record, self._run, private.records_unobserved
+
+        def call(*args: Any) -> Any:
+            if is_grad_enabled() and any_requires_grad(*args):
+                return record(*args) if records_unobserved() else otherwise(*args)
+            with below_autograd():
+                return run(*args)
+
+        return call
+
     def short_path(self, otherwise: Call) -> Call:
         """Does what `kernel` would for the ordinary call, without the dispatcher's detour."""
-        operator, record, run = self.operator, self._record, self._run
+        operator, schema, directly = self.operator, self.operator.schema, self.directly(otherwise)
         is_compiling, is_ordinary = torch.compiler.is_dynamo_compiling, private.is_ordinary_call
-        records_unobserved, schema = private.records_unobserved, operator.schema
-        has_autocast_rule = operator.casts_like_linear or bool(operator.widens_on)
+        has_autocast_rule = operator.has_autocast_rule
         plain: set[tuple[type, ...]] = set()
 
         def are_plain(types: tuple[type, ...]) -> bool:
@@ -70,12 +80,6 @@ class Autograd:
             ):
                 plain.add(types)
             return types in plain
-
-        def directly(args: Sequence[Any]) -> Any:
-            if is_grad_enabled() and any_requires_grad(*args):
-                return record(*args) if records_unobserved() else otherwise(*args)
-            with below_autograd():
-                return run(*args)
 
         def call(*args: Any) -> Any:
             if is_compiling():
@@ -88,11 +92,11 @@ class Autograd:
                 if not is_ordinary():
                     return otherwise(*args)
                 if not (has_autocast_rule and is_any_autocast_enabled()):
-                    return directly(args)
+                    return directly(*args)
                 if operator.casts_like_linear:
                     cast = narrowed_arguments(operator, args, args[0].device.type)
                     with private.without_autocast():
-                        return directly(cast)
+                        return directly(*cast)
                 return otherwise(*args)
             except (AttributeError, RuntimeError, TypeError) as error:
                 operator.check_types(*args)  # Only now, since it takes microseconds.

@@ -59,6 +59,10 @@ class Operator(ABC):
         self.subclass_rules: dict[type, Callable[..., Any]] = {}
         """What runs in its place, above autograd, when a tensor has one of these types."""
 
+    @property
+    def has_autocast_rule(self) -> bool:
+        return self.casts_like_linear or bool(self.widens_on)
+
     def named(self, values: Iterable[Any]) -> Named:
         return Named(**dict(zip(self.schema.names, values, strict=True)))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.torch_private import (
@@ -48,6 +48,17 @@ def is_overridden() -> bool:
         modes = private.function_modes() + private.dispatch_modes()
         return _any_foreign(modes) or private.is_exporting_to_onnx()
     return False
+
+
+def runs_eagerly() -> bool:
+    """Whether nothing is overridden, and no compiler or tracer is making a graph.
+
+    A compiler fuses plain steps with their neighbours, and any runtime knows them.
+    """
+    if is_compiling() or tracing_state():
+        return False
+    is_plain = not (MISSING_GUARDS or has_global_hooks() or nn.Module.__call__ is not _MODULE_CALL)
+    return is_plain and not ((has_function_modes() or count_dispatch_modes()) and is_overridden())
 
 
 def _any_foreign(modes: list[Any]) -> bool:

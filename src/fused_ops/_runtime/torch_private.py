@@ -65,6 +65,7 @@ _is_profiler_enabled = _find("torch._C:_autograd._profiler_enabled", lambda: Tru
 _is_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded", lambda _: True)
 _FunctionBase = _find("torch._C:_FunctionBase", None)
 _ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard", None)
+_TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
 
@@ -129,6 +130,17 @@ def is_ordinary_call() -> bool:
         or _traced_a_tangent
         or forward_ad._current_level >= 0
     )
+
+
+def likeness_test(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A quick test that others have these tensors' classes, dtypes, devices, shapes and strides.
+
+    It also compares layouts and `requires_grad`. It holds no tensor, and may say no when in doubt.
+    """
+    if not _TensorGuards or count_dispatch_modes():  # A mode's tensors may have symbolic sizes.
+        return lambda *_: False
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check  # type: ignore[no-any-return]
 
 
 def has_readable_values(tensor: torch.Tensor) -> bool:
@@ -344,3 +356,9 @@ def runs_only_forward(module: torch.nn.Module) -> bool:
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def parameter(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, which would look through the module's classes first, and take twice as long."""
+    is_listed = name in module._parameters and name not in module.__dict__
+    return module._parameters[name] if is_listed else getattr(module, name)

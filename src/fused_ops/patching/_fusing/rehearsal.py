@@ -17,9 +17,9 @@ from torch.compiler import is_compiling
 
 from fused_ops._dispatch.checks import widened
 from fused_ops._dispatch.operator import OPERATORS, Call, Operator, as_tuple
-from fused_ops._dispatch.registration import quick_overload
+from fused_ops._dispatch.registration import AUTOGRADS
 from fused_ops._runtime import torch_private as private
-from fused_ops._runtime.torch_private import in_func_transform, is_any_autocast_enabled
+from fused_ops._runtime.torch_private import is_any_autocast_enabled, is_ordinary_call
 from fused_ops.patching._fusing import probes
 from fused_ops.patching._fusing.formula import Formula, formula_of, through, without_casts
 from fused_ops.patching._fusing.match import Fused, Plan
@@ -54,24 +54,38 @@ def rehearsed(fused: Fused) -> Plan:
         tuple(step in fused.exposed for step in inputs),
         tuple(step in fused.exposed for step in match.results),
     )
-    known: dict[Any, Call | None] = {}
+    return Plan(_chooser(rehearsal), inputs, inputs)
+
+
+def _chooser(rehearsal: _Rehearsal) -> Callable[..., Call | None]:
+    known: dict[Any, tuple[Any, Any, Call | None]] = {}
+    latest: tuple[Any, Any, Call | None] = None, None, None
 
     def choose(*tensors: Tensor) -> Call | None:
-        if is_compiling() or private.tracing_state() or in_func_transform():
+        nonlocal latest
+        if is_compiling():
             return None
+        state = is_ordinary_call(), is_any_autocast_enabled(), is_grad_enabled()
+        if not state[0] and (private.tracing_state() or private.in_func_transform()):
+            return None
+        # Reading the tensors' traits would take as long as the operator's whole call.
+        latest_state, are_alike, call = latest
+        if state == latest_state and are_alike(*tensors):
+            return call
         try:
-            autocasts = is_any_autocast_enabled()
-            key = autocasts, is_grad_enabled(), *map(_TRAITS, tensors), *map(_STRIDES, tensors)
-            return known[key]
+            found = known.get(key := (*state, *map(_TRAITS, tensors), *map(_STRIDES, tensors)))
         except (AttributeError, RuntimeError, TypeError):  # One of them is no plain tensor.
             return None
-        except KeyError:
+        if not found:
             if len(known) >= _MOST_CALLS:
                 known.clear()
             small = miniatures_of(tensors)
-            return known.setdefault(key, _rehearse(rehearsal, small, autocasts) if small else None)
+            call = _rehearse(rehearsal, small, *state[:2]) if small else None
+            found = known[key] = state, call and private.likeness_test(*tensors), call
+        latest = found if found[2] else latest
+        return found[2]
 
-    return Plan(choose, inputs, inputs)
+    return choose
 
 
 def _on_widened(function: Call, *args: Any, **kwargs: Any) -> Any:
@@ -84,15 +98,19 @@ def _as_autocast_may(step: Step) -> Step:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rehearse(rehearsal: _Rehearsal, small: Sequence[Miniature], autocasts: bool) -> Call | None:
-    ours = rehearsal.ours.function
+def _rehearse(
+    rehearsal: _Rehearsal, small: Sequence[Miniature], is_ordinary: bool, autocasts: bool
+) -> Call | None:
+    operator, ours = rehearsal.operator, rehearsal.ours.function
+    is_direct, autograd = is_ordinary and not operator.has_autocast_rule, AUTOGRADS[operator]
+    call = (autograd.directly if is_direct else autograd.short_path)(operator.overload)
     try:
         with private.without_modes(), private.without_autocast(), saved_tensors():
             exact = [each.tensor(seed, is_exact=True) for seed, each in enumerate(small)]
-            actual = as_tuple(ours(rehearsal.operator.checked_reference, *exact))
+            actual = as_tuple(ours(operator.checked_reference, *exact))
             if not all(map(probes.agree, actual, rehearsal.exact.function(*exact))):
                 return None
-            return _adapted(rehearsal, [each.tensor(0) for each in small], autocasts)
+            return _adapted(rehearsal, call, [each.tensor(0) for each in small], autocasts)
     except probes.PROBE_ERRORS:
         return None
 
@@ -101,7 +119,9 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _adapted(rehearsal: _Rehearsal, tensors: Sequence[Tensor], autocasts: bool) -> Call | None:
+def _adapted(
+    rehearsal: _Rehearsal, call: Call, tensors: Sequence[Tensor], autocasts: bool
+) -> Call | None:
     operator, ours = rehearsal.operator, rehearsal.ours.function
     with saved_tensors() as saved:
         expected = rehearsal.as_written.function(*tensors)
@@ -116,7 +136,6 @@ def _adapted(rehearsal: _Rehearsal, tensors: Sequence[Tensor], autocasts: bool) 
 
     args = list(rehearsal.arguments.function(*tensors))
     before = _casts_of_arguments(operator, args, expected)
-    call = quick_overload(operator.full_name)
     needs = operator.named(getattr(arg, "requires_grad", False) for arg in args)
     is_trained = any(vars(needs).values())
     if before is None or any(each.requires_grad != is_trained for each in expected):

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from fused_ops._runtime.decisions import decider
-from fused_ops._runtime.overrides import is_overridden
+from fused_ops._runtime.overrides import is_overridden, runs_eagerly
 from fused_ops.patching._fusing.match import Fused
 from fused_ops.patching._integrations import hub_kernels, transformers_loss
 from fused_ops.patching._rewriting import spans
@@ -24,7 +24,6 @@ from fused_ops.patching._syntax.names import Names
 from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses, uses_after_each
 from fused_ops.patching._tracing.calls import DROPOUT, OMITTED, Calls, Integrations
-from fused_ops.patching._tracing.guards import makes_no_graph
 from fused_ops.patching._tracing.trace import Trace
 from fused_ops.patching._tracing.tracer import Tracer
 
@@ -160,9 +159,10 @@ class FunctionRewriter:
         holds = bool(trace.checker(place.examples)(**place.examples))
         for node in own:
             self._findings.add(node, place.is_first, place.is_current and holds)
-        conditions = [f"not {writer.call(is_overridden)}", *(each.source for each in trace.guards)]
-        if all(node.kind != "gate" for node in own):
-            conditions.insert(0, writer.call(makes_no_graph))
+        # Only a gate, with its layers, gains on what a compiler makes of the original steps.
+        has_gate = any(node.kind == "gate" for node in own)
+        is_wanted = f"not {writer.call(is_overridden)}" if has_gate else writer.call(runs_eagerly)
+        conditions = [is_wanted, *(each.source for each in trace.guards)]
         choice = parsed(f"if {self._decide}({' and '.join(conditions)}): pass")
         temporaries, kept = self._names.temporaries, place.uses.read
         choice.body = joined([*body, *writer.ending(place.uses)], temporaries, kept)

@@ -9,8 +9,10 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from fused_ops._runtime.overrides import is_from_torch
+from fused_ops._runtime.torch_private import tracing_state
 from fused_ops.linear._layers import plain_parameters
 from fused_ops.patching._fusing.match import Fused
 from fused_ops.patching._integrations import peft
@@ -21,7 +23,7 @@ from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.names import Names
 from fused_ops.patching._syntax.source import parsed, tree_of
 from fused_ops.patching._syntax.uses import fields_that_return
-from fused_ops.patching._tracing.guards import Guard, makes_no_graph
+from fused_ops.patching._tracing.guards import Guard
 from fused_ops.patching._tracing.steps import steps_in
 from fused_ops.patching._tracing.tracer import Tracer
 from fused_ops.patching._tracing.writer import Writer
@@ -86,7 +88,7 @@ def _returns(nodes: Any) -> Iterator[Any]:
 
 def _finisher(fields: frozenset[str], reason: str) -> Callable[..., Any]:
     def finish(model: nn.Module, is_dropped: bool | None, output: Any) -> Any:
-        if is_dropped is False and makes_no_graph():
+        if is_dropped is False and not (is_compiling() or tracing_state()):
             why = reason if plain_parameters(head_of(model)) else NOT_PLAIN
             name = type(model).__name__
             warnings.warn(f"fused_ops.patch: {name} builds its logits, since {why}", stacklevel=1)

@@ -4,6 +4,9 @@ import ast
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from torch import nn
+
+from fused_ops._runtime.torch_private import parameter
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Fused, Node
 from fused_ops.patching._fusing.rehearsal import rehearsed
@@ -61,6 +64,9 @@ class SpanWriter(Writer):
 
     def expression(self, step: Step) -> str:
         """A guard has found each inlined child, by a quicker way than `Module.__getattr__`."""
+        if step.operation == "read" and (owner := step.args[0]) in self._inlined:
+            is_usual = type(owner.example).__getattr__ is nn.Module.__getattr__
+            return self.call(parameter if is_usual else getattr, owner, step.target)
         return step.path if step in self._inlined else super().expression(step)
 
     def statements(self, nodes: Sequence[Node], decide: str, run: str) -> list[ast.stmt]:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from fused_ops._dispatch.operator import Call
+from fused_ops._runtime.overrides import runs_eagerly
 from fused_ops._runtime.torch_private import count_dispatch_modes, in_func_transform
 from fused_ops.patching._fusing.formula import formula_of, through, upstream
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Fused, Match, Plan
 from fused_ops.patching._fusing.probes import PROBE_ERRORS
 from fused_ops.patching._rules import heads
-from fused_ops.patching._tracing.guards import makes_no_graph
 from fused_ops.patching._tracing.steps import Form, Step
 
 
@@ -92,7 +92,7 @@ def _planner(chain: Sequence[Step], fused: Fused) -> Plan:
         return (loss, *dropped) if dropped else loss
 
     def choose(*inputs: Any) -> Call | None:
-        if not makes_no_graph() or count_dispatch_modes() or in_func_transform():
+        if not runs_eagerly() or count_dispatch_modes() or in_func_transform():
             return None
         try:
             with torch.no_grad():

@@ -5,9 +5,9 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
-from fused_ops._runtime.torch_private import runs_only_forward, tracing_state
+from fused_ops._runtime.torch_private import runs_only_forward
 
 
 class Guard(NamedTuple):
@@ -36,8 +36,3 @@ def is_plain(module: Any, cls: Any, forward: Callable[..., Any] | None) -> bool:
         and runs_only_forward(module)
         and (is_dynamo_compiling() or cls.__call__ is nn.Module.__call__)
     )
-
-
-def makes_no_graph() -> bool:
-    """A compiler fuses plain steps with their neighbours, and any runtime knows them."""
-    return not (is_compiling() or tracing_state())
