@@ -271,10 +271,12 @@ class _RmsRotary(RowOperator):
         return _formula(normalized, cos, sin, pairs, width).to(x.dtype)
 
     def backward(self, needs: Named, grad: Tensor, *args: Any) -> Gradients:
+        found: Gradients = {}
         if needs.cos or needs.sin:  # Tables are rarely trained, so no kernel gives their gradients.
-            return self.differentiable_backward(needs, grad, *args)
+            of_tables = Named(**vars(needs) | {"x": False, "weight": False})
+            found = self.differentiable_backward(of_tables, grad, *args)
         x_grad, weight_grad = _rms_rotary_backward(grad, *args, needs.x, needs.weight)
-        return {"x": x_grad, "weight": weight_grad}
+        return {**found, "x": x_grad, "weight": weight_grad}
 
 
 def _rms_rotary_backward_fake(
