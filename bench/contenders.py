@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fused_ops
-from fused_ops.comparison._calls import copy_sharing_weights
+from fused_ops.comparison._copies import copy_sharing_weights
 
 
 @dataclass(frozen=True)

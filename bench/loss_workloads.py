@@ -47,3 +47,28 @@ def linear_cross_entropy(rows: int, features: int, classes: int) -> Workload:
         has_ceiling=False,
         uncapturable=("liger",),
     )
+
+
+def _plain_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.linear(x, weight).float().log_softmax(-1).gather(1, target[:, None])[:, 0]
+
+
+def linear_log_probs(rows: int, features: int, classes: int, frozen: bool = False) -> Workload:
+    """The entropy is computed too, but gets no gradient. Its rival gives only the losses."""
+
+    def extras(device: str) -> list[Tensor]:
+        weight = torch.randn(classes, features, device=device).mul_(features**-0.5).bfloat16()
+        return [*[weight] * frozen, torch.randint(classes, (rows,), device=device)]
+
+    return Workload(
+        f"linear_log_probs {rows}x{features}x{classes}{' frozen' * frozen}",
+        lambda *tensors: ops.linear_log_probs(*tensors)[0],
+        _plain_log_probs,
+        [(rows, features)],
+        torch.bfloat16,
+        training=True,
+        extras=extras,
+        rivals={"losses": lambda *tensors: ops.linear_cross_entropy(*tensors, reduction="none")},
+        weights=[(classes, features)] * (not frozen),
+        has_ceiling=False,
+    )

@@ -133,6 +133,24 @@ def losses(saved: Results) -> str:
     return _table([*head, "Peak MiB: ours / eager / compile / Liger"], rows)
 
 
+def log_probs(saved: Results) -> str:
+    def row(name: str, case: Case) -> list[str]:
+        shape = name.split()[1].replace("x", ", ") + ", frozen head" * ("frozen" in name)
+        ratios = (_ratio(case, peer) for peer in ("eager", "compile", "losses"))
+        return [shape, _time(case), *ratios, _mebibytes(case, "ours", "eager", "compile")]
+
+    rows = (row(*item) for item in saved.group("device").items() if "log_probs" in item[0])
+    head = ["Rows, K, classes", "Ours", "Eager", "Compile", "`linear_cross_entropy`"]
+    return _table([*head, "Peak MiB: ours / eager / compile"], rows)
+
+
+def ignored_rows(saved: Results) -> str:
+    shares = {"none": "None", "most": "Three quarters"}
+    cases = saved.group("ignored_rows").items()
+    rows = ([shares[name], _time(case), _ratio(case, "every row")] for name, case in cases)
+    return _table(["Ignored rows", "Patched", "The operator"], rows)
+
+
 def experts(saved: Results) -> str:
     def row(name: str, case: Case, note: str) -> list[str]:
         title = _title(name).split(" ", 1)[1].replace("×", ", ").replace(" skewed", ", skewed")

@@ -8,12 +8,15 @@ from typing import Any
 import models
 import pytest
 import torch
+import torch.nn.functional as F
 from conftest import Compare
 from contenders import Contender, contenders
 from models import Model
 from results import TIE
-from timing import kernel_seconds, peak_bytes, wall_timer
-from torch import Tensor
+from timing import Timer, kernel_seconds, peak_bytes, wall_timer
+from torch import Tensor, nn
+
+import fused_ops
 
 
 @torch.no_grad()
@@ -122,3 +125,39 @@ def test_model(
         kernels=kernels,
         effort=3 if waits_for_host else 1,  # The host's speed wanders.
     )
+
+
+class _Head(nn.Module):
+    """The end of a language model."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        self.head = nn.Linear(features, classes, bias=False)
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(x).float(), labels)
+
+
+@pytest.mark.skipif("not config.getoption('models')", reason="needs --models")
+@pytest.mark.parametrize(("ignored", "target"), [(0, 1 - TIE), (0.75, 2.5)], ids=["none", "most"])
+def test_ignored_rows(compare: Compare, ignored: float, target: float) -> None:
+    """The patched loss beside the operator, which multiplies every row."""
+    on_gpu = torch.cuda.is_available()
+    rows, features, classes = (8192, 2048, 128256) if on_gpu else (64, 32, 512)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = _Head(features, classes).bfloat16()
+        x = torch.randn(rows, features, dtype=torch.bfloat16, requires_grad=True)
+        labels = torch.randint(classes, (rows,)).where(torch.rand(rows) >= ignored, -100)
+    fused_ops.patch(model, keep_logits=False, head="head")
+
+    def timer(loss: Callable[..., Tensor]) -> Timer:
+        def step(*inputs: Tensor) -> None:
+            torch.autograd.grad(loss(*inputs), [x, model.head.weight])
+
+        return wall_timer(step, [x, labels], 1, to_the_end=True)
+
+    def every_row(x: Tensor, labels: Tensor) -> Tensor:
+        return fused_ops.linear_cross_entropy(x, model.head.weight, labels)
+
+    timers = {"ours": timer(model), "every row": timer(every_row)}
+    compare(timers, {"every row": target} if on_gpu else {})

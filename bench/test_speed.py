@@ -9,7 +9,7 @@ import pytest
 import torch
 from conftest import Compare, Targets
 from expert_workloads import gated_experts
-from loss_workloads import cross_entropy, linear_cross_entropy
+from loss_workloads import cross_entropy, linear_cross_entropy, linear_log_probs
 from results import TIE
 from row_workloads import add_rms_norm, layer_norm, rms_norm, rms_rotary, rotary_qk
 from timing import Function, Timer, bandwidth, graph_timer, peak_bytes, set_count, wall_timer
@@ -94,6 +94,9 @@ LOSSES: list[tuple[Workload, Targets]] = [
     (linear_cross_entropy(16384, 768, 50368), {"compile": 1.1}),
     (linear_cross_entropy(8192, 768, 50257), {}),
     (linear_cross_entropy(8192, 4096, 128256), {}),
+    (linear_log_probs(8192, 2048, 128256), {"losses": 1 / 1.08}),
+    (linear_log_probs(8192, 1024, 151936), {"losses": 1 / 1.08}),
+    (linear_log_probs(8192, 2048, 128256, frozen=True), {"losses": 1.25}),
 ]
 
 EXPERTS: list[tuple[Workload, Targets]] = [

@@ -1,6 +1,6 @@
-// The kernels of cross-entropy. In a loop from make_rows, an operand without memory may number the
-// rows. Whatever there is one of for each row is dense, in that order, and in the type of the
-// arithmetic.
+// The kernels of cross-entropy and log-probabilities. In a loop from make_rows, an operand without
+// memory may number the rows. Whatever there is one of for each row is dense, in that order, and in
+// the type of the arithmetic.
 #pragma once
 
 #include "core/backend.h"
@@ -13,14 +13,17 @@ struct Loss {
   const int64_t* targets;
   int64_t ignore_index;
   double label_smoothing, softcap, z_loss;  // Each is 0 if it is not used.
+  double temperature;                       // With one, the objective is math::LogProbs.
 
-  template <class R>
-  math::CrossEntropy<R> over(int64_t classes) const {
-    return {ignore_index, classes, R(label_smoothing), R(z_loss)};
+  template <class R, class Visitor>
+  void visit_objective(int64_t classes, Visitor&& visit) const {
+    const math::Classes range{ignore_index, classes};
+    if (temperature > 0) return visit(math::LogProbs<R>{range, R(1 / temperature)});
+    visit(math::CrossEntropy<R>{range, R(label_smoothing), R(z_loss)});
   }
 };
 
-// The rows' losses, and then for each a 1, or a 0 if it is ignored.
+// The first term of every row, and then the second.
 template <class R>
 struct Terms {
   R* data;
@@ -28,8 +31,8 @@ struct Terms {
 
   Terms(const Matrix& terms) : data(terms.data<R>()), rows(terms.columns) {}
 
-  FUSED_OPS_INLINE void store(int64_t row, R loss, bool counts) const {
-    data[row] = loss, data[rows + row] = counts;
+  FUSED_OPS_INLINE void store(int64_t row, Array<R, 2> terms) const {
+    data[row] = terms[0], data[rows + row] = terms[1];
   }
 };
 
@@ -44,27 +47,37 @@ struct RowFactors {
   }
 };
 
+// The gradients of the rows' terms. The second may have no data.
+struct TermFactors {
+  RowFactors first, second;
+
+  template <class R>
+  FUSED_OPS_INLINE math::TermGradients<R> of(int64_t row) const {
+    return {first.of<R>(row), second.data ? second.of<R>(row) : 0};
+  }
+};
+
 enum LossOperand { kLogits, kRowNumber, kRowResult };
 
-// Operands: logits, row numbers. `slopes` gets a math::Slopes for each row, unless it is null.
-void cross_entropy_terms(Cpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes);
-void cross_entropy_terms(Gpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes);
+// Operands: logits, row numbers. `slopes` gets the objective's for each row, unless it is null.
+void loss_terms(Cpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes);
+void loss_terms(Gpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes);
 
 // Operands: logits, row numbers -> their gradient, which may take their place. It uses the loss's
-// targets, which may be any numbers here, and its soft cap.
-void cross_entropy_gradient(Cpu, const Loop& rows, const Loss& loss, char* slopes, RowFactors grad);
-void cross_entropy_gradient(Gpu, const Loop& rows, const Loss& loss, char* slopes, RowFactors grad);
+// targets, which may be any numbers here, its soft cap and its temperature.
+void loss_gradient(Cpu, const Loop& rows, const Loss& loss, char* slopes, TermFactors grads);
+void loss_gradient(Gpu, const Loop& rows, const Loss& loss, char* slopes, TermFactors grads);
 
 // Operands: rows, their numbers -> each times its factor, in any dtype of the same arithmetic.
 void scale_rows(Cpu, const Loop& rows, RowFactors factors);
 void scale_rows(Gpu, const Loop& rows, RowFactors factors);
 
-// The loss of `x` times `weight` on Hopper, in bfloat16, without label smoothing or a soft cap.
+// The terms of `x` times `weight` on Hopper, in bfloat16, without label smoothing or a soft cap.
 struct FusedSoftmax {
   Matrix x, weight, bias, terms;
 
-  // Optional. The logits' gradient is each row of `numerators`, times its element of `scales`.
-  // Rows of `numerators` must own the rest of their last 16 bytes.
+  // Optional, and of the first term alone. The logits' gradient is each row of `numerators`, times
+  // its element of `scales`. Rows of `numerators` must own the rest of their last 16 bytes.
   RowFactors grad;
   Matrix numerators;
   float* scales;

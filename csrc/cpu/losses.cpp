@@ -19,24 +19,21 @@ R highest(const R* values, int64_t size) {
   return *std::max_element(lanes, lanes + kLanes);
 }
 
-template <class R, class Cap>
-math::Summary<R> summarize(const R* logits, int64_t size, Cap cap) {
+template <class R, class Cap, class Objective>
+math::Summary<R> summarize(const R* logits, int64_t size, Cap cap, Objective objective) {
   const R peak = cap(highest(logits, size)).value;
-  const auto sums = sum_along_row(size, [=](int64_t i) {
-    const R below = cap(logits[i]).value - peak;
-    return Array<R, 2>{math::exp_nonpositive(below), below};
-  });
+  const auto sums =
+      sum_along_row(size, [=](int64_t i) { return objective.share(cap(logits[i]).value, peak); });
   return {peak, sums[0], sums[1], R(size)};
 }
 
 // The target comes first, since `result` may be `logits`.
-template <class R, class Cap>
-void differentiate(const R* logits, R* result, int64_t size, Cap cap, math::Slopes<R> slopes,
-                   int64_t target, R grad) {
+template <class R, class Gradient>
+void differentiate(const R* logits, R* result, int64_t size, int64_t target, Gradient gradient) {
   const bool has_target = target >= 0 && target < size;
-  const R at_target = has_target ? slopes.gradient(cap(logits[target]), true, grad) : 0;
+  const R at_target = has_target ? gradient(logits[target], true) : 0;
 #pragma GCC ivdep
-  for (int64_t i = 0; i < size; ++i) result[i] = slopes.gradient(cap(logits[i]), false, grad);
+  for (int64_t i = 0; i < size; ++i) result[i] = gradient(logits[i], false);
   if (has_target) result[target] = at_target;
 }
 
@@ -52,12 +49,15 @@ void for_each_row(const Loop& rows, const Body& body) {
   });
 }
 
-// Calls body<R>(row, its number, cap).
+// Calls body<R>(row, its number, cap, objective).
 template <class Body>
 void for_each_row_of_logits(const Loop& rows, const Loss& loss, const Body& body) {
   visit_arithmetic(rows.operands[kLogits].dtype, [&]<class R>() {
     math::visit_softcap<R>(loss.softcap, [&](auto cap) {
-      for_each_row<R>(rows, [&](Row<R>& row, int64_t number) { body(row, number, cap); });
+      loss.visit_objective<R>(rows.axes[0].size, [&](auto objective) {
+        for_each_row<R>(rows,
+                        [&](Row<R>& row, int64_t number) { body(row, number, cap, objective); });
+      });
     });
   });
 }
@@ -65,37 +65,36 @@ void for_each_row_of_logits(const Loop& rows, const Loss& loss, const Body& body
 }  // namespace
 }  // namespace cpu
 
-void cross_entropy_terms(Cpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes) {
-  cpu::for_each_row_of_logits(rows, loss, [&]<class R>(cpu::Row<R>& row, int64_t number, auto cap) {
+void loss_terms(Cpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes) {
+  const auto run = [&]<class R, class O>(cpu::Row<R>& row, int64_t number, auto cap, O objective) {
     const R* logits = row.read(kLogits);
     math::Summary<R> summary;
-    cpu::vectorised([&] { summary = cpu::summarize(logits, row.size(), cap); });
-    const auto entropy = loss.over<R>(row.size());
+    cpu::vectorised([&] { summary = cpu::summarize(logits, row.size(), cap, objective); });
     const auto logit = [&](int64_t column) { return cap(logits[column]).value; };
-    const int64_t target = loss.targets[number];
-    math::Slopes<R> found;
-    Terms<R>(terms).store(number, entropy.loss(summary, target, logit, found),
-                          entropy.counts(target));
-    if (slopes) reinterpret_cast<math::Slopes<R>*>(slopes)[number] = found;
-  });
+    typename O::Slopes found;
+    Terms<R>(terms).store(number, objective.terms(summary, loss.targets[number], logit, found));
+    if (slopes) reinterpret_cast<typename O::Slopes*>(slopes)[number] = found;
+  };
+  cpu::for_each_row_of_logits(rows, loss, run);
 }
 
-void cross_entropy_gradient(Cpu, const Loop& rows, const Loss& loss, char* slopes,
-                            RowFactors grad) {
-  cpu::for_each_row_of_logits(rows, loss, [&]<class R>(cpu::Row<R>& row, int64_t number, auto cap) {
-    const auto own = reinterpret_cast<const math::Slopes<R>*>(slopes)[number];
+void loss_gradient(Cpu, const Loop& rows, const Loss& loss, char* slopes, TermFactors grads) {
+  const auto run = [&]<class R, class O>(cpu::Row<R>& row, int64_t number, auto cap, O objective) {
+    const auto own = reinterpret_cast<const typename O::Slopes*>(slopes)[number];
     R* result = row.destination(kRowResult);
     if (own.are_zero()) {
       std::fill_n(result, row.size(), 0);
     } else {
       const R* logits = row.read(kLogits);
-      cpu::vectorised([&] {
-        cpu::differentiate(logits, result, row.size(), cap, own, loss.targets[number],
-                           grad.of<R>(number));
-      });
+      const auto gradient = [=, grad = grads.of<R>(number)](R logit, bool is_target) {
+        return objective.gradient(own, cap(logit), is_target, grad);
+      };
+      cpu::vectorised(
+          [&] { cpu::differentiate(logits, result, row.size(), loss.targets[number], gradient); });
     }
     row.write(kRowResult);
-  });
+  };
+  cpu::for_each_row_of_logits(rows, loss, run);
 }
 
 void scale_rows(Cpu, const Loop& rows, RowFactors factors) {

@@ -27,7 +27,7 @@ using Summarizing = LossOperation<T, kWidth, 8, (kWidth > 1)>;
 template <class T, int kWidth, bool kHasEdges = (kWidth > 1)>
 using Mapping = LossOperation<T, kWidth, kWidth == 1 ? 8 : 4, kHasEdges>;
 
-template <class T, int kWidth, class Cap>
+template <class T, int kWidth, class Cap, class Objective>
 struct LossTerms : Summarizing<T, kWidth> {
   using Base = Summarizing<T, kWidth>;
   using Base::kPacks, typename Base::Held, typename Base::R, typename Base::Row;
@@ -35,10 +35,12 @@ struct LossTerms : Summarizing<T, kWidth> {
   static constexpr bool kOnlyReduces = true;
 
   Cap cap;
-  math::CrossEntropy<R> entropy;
+  Objective objective;
   const int64_t* targets;
   Terms<R> terms;
-  math::Slopes<R>* slopes;
+  typename Objective::Slopes* slopes;
+
+  __device__ __forceinline__ math::MergeSummaries<Objective> merge() const { return {objective}; }
 
   __device__ __forceinline__ R logit(const Row& row, int64_t column) const {
     return cap(row.element(kLogits, column)).value;
@@ -60,15 +62,15 @@ struct LossTerms : Summarizing<T, kWidth> {
       summary[math::kCount] += kWidth;
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        const R below = cap(logits[p].get(i)).value - summary[math::kPeak];
-        summary[math::kMass] += math::exp_nonpositive(below);
-        summary[math::kSpread] += below;
+        const auto share = objective.share(cap(logits[p].get(i)).value, summary[math::kPeak]);
+        summary[math::kMass] += share[0];
+        summary[math::kSpread] += share[1];
       }
     }
     row.for_each_edge([&](int column) {
       const R value = logit(row, column), peak = ::fmax(value, math::kLowestPeak<R>);
-      summary = math::MergeSummaries{}(
-          summary, {peak, math::exp_nonpositive(value - peak), value - peak, 1});
+      const auto share = objective.share(value, peak);
+      summary = merge()(summary, {peak, share[0], share[1], 1});
     });
     return summary;
   }
@@ -76,37 +78,38 @@ struct LossTerms : Summarizing<T, kWidth> {
   template <class None>
   __device__ __forceinline__ void operator()(Row& row, bool, const Held& logits, None&) const {
     math::Summary<R> summary = summarize(row, logits);
-    if (!row.reduce(summary, math::MergeSummaries{}, {math::kLowestPeak<R>})) return;
+    if (!row.reduce(summary, merge(), {math::kLowestPeak<R>})) return;
     if (threadIdx.x > 0 || !row.exists()) return;
     const int64_t number = row.start(kRowNumber), target = targets[number];
     const auto read = [&](int64_t column) { return logit(row, column); };
-    math::Slopes<R> found;
-    terms.store(number, entropy.loss(summary, target, read, found), entropy.counts(target));
+    typename Objective::Slopes found;
+    terms.store(number, objective.terms(summary, target, read, found));
     if (slopes) slopes[number] = found;
   }
 };
 
-template <class T, int kWidth, class Cap>
+template <class T, int kWidth, class Cap, class Objective>
 struct LossGradient : Mapping<T, kWidth> {
   using Base = Mapping<T, kWidth>;
   using typename Base::Held, typename Base::R, typename Base::Row;
   static constexpr int kReductions = 0;
 
   Cap cap;
+  Objective objective;
   const int64_t* targets;
-  const math::Slopes<R>* all_slopes;
-  RowFactors grads;
+  const typename Objective::Slopes* all_slopes;
+  TermFactors grads;
 
   template <class None>
   __device__ __forceinline__ void operator()(Row& row, bool, const Held& logits, None&) const {
     if (!row.exists()) return;
     const int64_t number = row.start(kRowNumber);
     const int target = min(uint64_t(targets[number]), uint64_t(kWidestRow));
-    const math::Slopes<R> slopes = all_slopes[number];
-    const R grad = grads.of<R>(number);
+    const auto slopes = all_slopes[number];
+    const auto grad = grads.of<R>(number);
     const bool is_zero = slopes.are_zero();
     const auto gradient = [&](R logit, bool is_target) {
-      const R found = slopes.gradient(cap(logit), is_target, grad);
+      const R found = objective.gradient(slopes, cap(logit), is_target, grad);
       return is_zero ? 0 : found;
     };
     row.store(kRowResult, row.template rounded<T>(kRowResult, [&](int p, int i) {
@@ -147,12 +150,15 @@ bool align_alike(const Loop& rows, int width) {
           std::all_of(rows.axes.begin(), rows.axes.end(), is_alike));
 }
 
-// Calls visit<T, kWidth>(cap).
+// Calls visit<T, kWidth>(cap, objective).
 template <class Visitor>
 void visit_logits(const Loop& rows, const Loss& loss, Visitor&& visit) {
   const auto with_cap = [&]<class T, int kWidth>() {
-    math::visit_softcap<RealOf<T>>(loss.softcap,
-                                   [&](auto cap) { visit.template operator()<T, kWidth>(cap); });
+    math::visit_softcap<RealOf<T>>(loss.softcap, [&](auto cap) {
+      loss.visit_objective<RealOf<T>>(rows.axes[0].size, [&](auto objective) {
+        visit.template operator()<T, kWidth>(cap, objective);
+      });
+    });
   };
   visit_float(rows.operands[kLogits].dtype, [&]<class T>() {
     constexpr int kWidest = sizeof(T) == sizeof(double) ? 1 : kPackBytes / sizeof(T);
@@ -163,23 +169,22 @@ void visit_logits(const Loop& rows, const Loss& loss, Visitor&& visit) {
 
 }  // namespace cuda
 
-void cross_entropy_terms(Gpu gpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes) {
-  cuda::visit_logits(rows, loss, [&]<class T, int kWidth, class Cap>(Cap cap) {
-    using R = RealOf<T>;
-    const cuda::LossTerms<T, kWidth, Cap> op{
-        {},           cap,   loss.over<R>(rows.axes[0].size),
-        loss.targets, terms, reinterpret_cast<math::Slopes<R>*>(slopes)};
+void loss_terms(Gpu gpu, const Loop& rows, const Loss& loss, Matrix terms, char* slopes) {
+  const auto run = [&]<class T, int kWidth, class Cap, class O>(Cap cap, O objective) {
+    auto* const own = reinterpret_cast<typename O::Slopes*>(slopes);
+    const cuda::LossTerms<T, kWidth, Cap, O> op{{}, cap, objective, loss.targets, terms, own};
     cuda::for_each_row(gpu, rows, op);
-  });
+  };
+  cuda::visit_logits(rows, loss, run);
 }
 
-void cross_entropy_gradient(Gpu gpu, const Loop& rows, const Loss& loss, char* slopes,
-                            RowFactors grad) {
-  cuda::visit_logits(rows, loss, [&]<class T, int kWidth, class Cap>(Cap cap) {
-    const cuda::LossGradient<T, kWidth, Cap> op{
-        {}, cap, loss.targets, reinterpret_cast<math::Slopes<RealOf<T>>*>(slopes), grad};
+void loss_gradient(Gpu gpu, const Loop& rows, const Loss& loss, char* slopes, TermFactors grads) {
+  const auto run = [&]<class T, int kWidth, class Cap, class O>(Cap cap, O objective) {
+    auto* const own = reinterpret_cast<typename O::Slopes*>(slopes);
+    const cuda::LossGradient<T, kWidth, Cap, O> op{{}, cap, objective, loss.targets, own, grads};
     cuda::for_each_row(gpu, rows, op);
-  });
+  };
+  cuda::visit_logits(rows, loss, run);
 }
 
 void scale_rows(Gpu gpu, const Loop& rows, RowFactors factors) {

@@ -1,5 +1,6 @@
-// linear_cross_entropy, a chunk of rows at a time. Python multiplies each chunk's gradient, since
-// the stable interface has no product that adds 16-bit factors into float32.
+// linear_cross_entropy and linear_log_probs, a chunk of rows at a time. Python multiplies each
+// chunk's gradient, since the stable interface has no product that adds 16-bit factors into
+// float32.
 #include "core/linear_plan.h"
 #include "core/loss_plan.h"
 #include "core/row_plan.h"
@@ -21,16 +22,16 @@ struct Chunk {
 class Head {
  public:
   Head(const Checks& checks, const Tensor& x, Tensor weight, Tensor target, OptionalTensor bias,
-       int64_t ignore_index, double label_smoothing, std::optional<double> softcap, double z_loss)
+       const LossOptions& options, bool has_second_gradient = false)
       : weight_(std::move(weight)),
         bias_(std::move(bias)),
         classes_(Layer{"", weight_, bias_}.check(checks, x, x.sizes().back())),
-        targets_(checks, std::move(target), "x", x, ignore_index, label_smoothing, softcap, z_loss),
+        targets_(checks, std::move(target), "x", x, options),
         x_(as_rows(x)) {
     if (classes_ < 1 || classes_ > kWidestRow) {
       checks.fail("weight must have from 1 to ", kWidestRow, " rows, but got ", classes_);
     }
-    const bool is_plain = label_smoothing == 0 && !softcap;
+    const bool is_plain = options.label_smoothing == 0 && !options.softcap && !has_second_gradient;
     plan_ = plan_loss(matrix_of(x_), matrix_of(weight_), matrix_of(bias_), x.device().is_cpu(),
                       is_plain && hopper_multiprocessors(x.device()) > 0);
     if (!plan_.is_fused && plan_.row_stride != classes_) {  // cuBLAS is slow at other sizes.
@@ -43,8 +44,19 @@ class Head {
   int64_t classes() const { return classes_; }
   int64_t rows() const { return x_.sizes()[0]; }
 
-  // `grad` is that of all rows' losses, or null.
-  Chunk chunk_from(int64_t first, const RowFactors* grad) const {
+  // Of all rows, in a matrix of two rows.
+  Tensor terms() const {
+    Tensor all = empty_in_arithmetic(x_, 2, rows());
+    for (int64_t first = 0; first < rows();) {
+      const Tensor own = chunk_from(first, /*grad=*/nullptr).terms;
+      all.alias(own.sizes(), all.view().strides, first).assign(own);
+      first += own.sizes()[1];
+    }
+    return all;
+  }
+
+  // `grad` is that of all rows' terms, or null.
+  Chunk chunk_from(int64_t first, const TermFactors* grad) const {
     const int64_t count = std::min(plan_.rows, rows() - first);
     const ShapeRef strides = x_.view().strides;
     const Tensor x = x_.alias(Shape{count, x_.sizes()[1]}, strides, first * strides[0]);
@@ -54,10 +66,12 @@ class Head {
         empty_in_arithmetic(x, 2, count),
         Tensor::empty(Shape{sizes[0], steps[0]}, x.scalar_type(), x.device()).alias(sizes, steps),
         empty_in_arithmetic(x, grad && plan_.is_fused ? count : 0, 1)};
-    RowFactors own = grad ? *grad : RowFactors{};
-    own.data += first * own.step * chunk.terms.view().buffer.element_size;
+    TermFactors own = grad ? *grad : TermFactors{};
+    for (RowFactors* each : {&own.first, &own.second}) {
+      each->data += first * each->step * chunk.terms.view().buffer.element_size;
+    }
     const Loss loss = targets_.loss(first);
-    plan_.is_fused ? in_epilogue(x, loss, own, chunk) : in_passes(x, loss, own, chunk);
+    plan_.is_fused ? in_epilogue(x, loss, own.first, chunk) : in_passes(x, loss, own, chunk);
     return chunk;
   }
 
@@ -73,16 +87,16 @@ class Head {
   }
 
   // The gradient takes the place of the logits.
-  void in_passes(const Tensor& x, const Loss& loss, RowFactors grad, Chunk& chunk) const {
+  void in_passes(const Tensor& x, const Loss& loss, TermFactors grad, Chunk& chunk) const {
     Tensor& logits = chunk.gradient;
     aten_linear(x, weight_, bias_,
                 logits.alias(Shape{x.sizes()[0], plan_.row_stride}, logits.view().strides));
-    const Tensor slopes = empty_in_arithmetic(x, grad.data ? x.sizes()[0] : 0, 4);
+    const Tensor slopes = empty_in_arithmetic(x, grad.first.data ? x.sizes()[0] : 0, 4);
     char* const slope_data = slopes.view_or_none().buffer.data;
     const Loop rows = numbered_rows(logits, logits.view());
     on_device(x.device(), [&](auto backend) {
-      cross_entropy_terms(backend, rows, loss, matrix_of(chunk.terms), slope_data);
-      if (grad.data) cross_entropy_gradient(backend, rows, loss, slope_data, grad);
+      loss_terms(backend, rows, loss, matrix_of(chunk.terms), slope_data);
+      if (grad.first.data) loss_gradient(backend, rows, loss, slope_data, grad);
     });
   }
 
@@ -100,29 +114,42 @@ Tensor linear_cross_entropy(Tensor x, Tensor weight, Tensor target, OptionalTens
   const Checks checks("linear_cross_entropy");
   checks.rows("x", x);
   const Reduction reduction = checks.reduction(reduction_name);
-  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias), ignore_index,
-                  label_smoothing, softcap, z_loss);
+  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias),
+                  {ignore_index, label_smoothing, softcap, z_loss});
   head.targets().check_range(checks, head.classes());
-  const Tensor terms = empty_in_arithmetic(x, 2, head.rows());
-  for (int64_t first = 0; first < head.rows();) {
-    const Tensor own = head.chunk_from(first, /*grad=*/nullptr).terms;
-    terms.alias(own.sizes(), terms.view().strides, first).assign(own);
-    first += own.sizes()[1];
-  }
-  return std::get<0>(reduce_terms(terms, head.targets().sizes(), reduction));
+  return std::get<0>(reduce_terms(head.terms(), head.targets().sizes(), reduction));
 }
 
-// The chunk that starts at row `first`.
-std::tuple<Tensor, Tensor, Tensor> chunk(Tensor grad, int64_t first, Tensor x, Tensor weight,
-                                         Tensor target, OptionalTensor bias, int64_t ignore_index,
-                                         double label_smoothing, std::optional<double> softcap,
-                                         double z_loss) {
-  const Checks checks("linear_cross_entropy");
+std::tuple<Tensor, Tensor> linear_log_probs(Tensor x, Tensor weight, Tensor target,
+                                            OptionalTensor bias, int64_t ignore_index,
+                                            double temperature, std::optional<double> softcap) {
+  const Checks checks("linear_log_probs");
   checks.rows("x", x);
-  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias), ignore_index,
-                  label_smoothing, softcap, z_loss);
+  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias),
+                  {ignore_index, 0, softcap, 0, temperature});
+  head.targets().check_range(checks, head.classes());
+  const Tensor terms = head.terms();
+  const ShapeRef sizes = head.targets().sizes();
+  const auto term = [&](int64_t which) {
+    return terms.alias(sizes, dense_strides(sizes, {}), which * head.rows()).contiguous_copy(sizes);
+  };
+  return {term(0), term(1)};
+}
+
+// The chunk that starts at row `first`. With a temperature, it is that of linear_log_probs.
+std::tuple<Tensor, Tensor, Tensor> chunk(int64_t first, Tensor grad, OptionalTensor entropy_grad,
+                                         Tensor x, Tensor weight, Tensor target,
+                                         OptionalTensor bias, int64_t ignore_index,
+                                         double label_smoothing, std::optional<double> softcap,
+                                         double z_loss, std::optional<double> temperature) {
+  const Checks checks(temperature ? "linear_log_probs" : "linear_cross_entropy");
+  checks.rows("x", x);
+  const Head head(checks, x, std::move(weight), std::move(target), std::move(bias),
+                  {ignore_index, label_smoothing, softcap, z_loss, temperature},
+                  bool(entropy_grad));
   if (first == 0) head.targets().check_range(checks, head.classes());
-  const RowFactors factors = row_factors(checks, grad, x);
+  const TermFactors factors{row_factors(checks, grad, x),
+                            entropy_grad ? row_factors(checks, *entropy_grad, x) : RowFactors{}};
   Chunk found = head.chunk_from(checks.index("first", first, head.rows()), &factors);
   return {std::move(found.terms), std::move(found.gradient), std::move(found.scales)};
 }
@@ -166,9 +193,12 @@ constexpr Binding kBindings[] = {
      "int ignore_index=-100, str reduction=\"mean\", float label_smoothing=0.0, "
      "float? softcap=None, float z_loss=0.0) -> Tensor",
      boxed<linear_cross_entropy>},
-    {"_linear_cross_entropy_chunk(Tensor grad, int first, Tensor x, Tensor weight, Tensor target, "
-     "Tensor? bias, int ignore_index, float label_smoothing, float? softcap, float z_loss) "
-     "-> (Tensor, Tensor, Tensor)",
+    {"linear_log_probs(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, "
+     "int ignore_index=-100, float temperature=1.0, float? softcap=None) -> (Tensor, Tensor)",
+     boxed<linear_log_probs>},
+    {"_head_chunk(int first, Tensor grad, Tensor? entropy_grad, Tensor x, Tensor weight, "
+     "Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, "
+     "float z_loss, float? temperature) -> (Tensor, Tensor, Tensor)",
      boxed<chunk>},
     {"_reduce_loss_terms(Tensor terms, str reduction) -> (Tensor, Tensor)", boxed<reduce>},
     {"_restore_target_terms(Tensor(a!) total, Tensor numerators, Tensor scales, Tensor x, "

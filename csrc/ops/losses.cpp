@@ -15,8 +15,8 @@ std::tuple<Tensor, Tensor, Tensor> run(Tensor logits, Tensor target, int64_t ign
   const Checks checks("cross_entropy");
   checks.rows("logits", logits);
   const Reduction reduction = checks.reduction(reduction_name);
-  const Targets targets(checks, std::move(target), "logits", logits, ignore_index, label_smoothing,
-                        softcap, z_loss);
+  const Targets targets(checks, std::move(target), "logits", logits,
+                        {ignore_index, label_smoothing, softcap, z_loss});
   const int64_t classes = logits.sizes().back(), count = element_count(targets.sizes());
   if (classes == 0) checks.fail("logits must have at least one class, but got 0");
   targets.check_range(checks, classes);
@@ -26,8 +26,8 @@ std::tuple<Tensor, Tensor, Tensor> run(Tensor logits, Tensor target, int64_t ign
   if (count > 0) {
     const Loop rows = numbered_rows(logits);
     on_device(logits.device(), [&](auto backend) {
-      cross_entropy_terms(backend, rows, targets.loss(), matrix_of(terms),
-                          slopes.view_or_none().buffer.data);
+      loss_terms(backend, rows, targets.loss(), matrix_of(terms),
+                 slopes.view_or_none().buffer.data);
     });
   }
   auto [loss, totals] = reduce_terms(terms, targets.sizes(), reduction);
@@ -62,7 +62,7 @@ Tensor gradient(Tensor grad, Tensor logits, Tensor target, Tensor slopes,
                 std::optional<double> softcap) {
   const Checks checks("_cross_entropy_backward");
   checks.rows("logits", logits);
-  const Targets targets(checks, std::move(target), "logits", logits, 0, 0, softcap, 0);
+  const Targets targets(checks, std::move(target), "logits", logits, {0, 0, softcap, 0});
   const RowFactors factors = row_factors(checks, grad, logits);
   checks.gradient(slopes, Shape{element_count(targets.sizes()), 4}, logits.device());
   slopes = std::move(slopes).to(arithmetic_type(logits.dtype()));
@@ -71,7 +71,7 @@ Tensor gradient(Tensor grad, Tensor logits, Tensor target, Tensor slopes,
   }
   const DType dtype = logits.dtype();
   return map_rows(std::move(logits), dtype, [&](auto backend, const Loop& rows) {
-    cross_entropy_gradient(backend, rows, targets.loss(), slopes.view().buffer.data, factors);
+    loss_gradient(backend, rows, targets.loss(), slopes.view().buffer.data, {factors});
   });
 }
 

@@ -103,11 +103,12 @@ Tensor Tensor::empty(ShapeRef sizes, ShapeRef strides, ScalarType type, Device d
   const auto status = aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
                                                type.code, device.type, device.index, &handle);
   if (status != AOTI_TORCH_SUCCESS && !last_torch_error()) {
-    // Batch-size finders look for PyTorch's own words.
+    // Batch-size finders look for PyTorch's own words. _runtime/errors.py reads the rest.
     const std::string words =
         device.is_cpu() ? "DefaultCPUAllocator: can't allocate memory." : "CUDA out of memory.";
-    throw std::runtime_error(words + " fused_ops tried to allocate " +
-                             std::to_string(element_count(sizes)) + " elements of " + type.name());
+    const size_t bytes = element_count(sizes) * aoti_torch_dtype_element_size(type.code);
+    throw std::runtime_error(words + " Tried to allocate " + std::to_string(bytes) +
+                             " bytes on device " + std::to_string(device.index) + ".");
   }
   check(status);
   return Tensor(handle);

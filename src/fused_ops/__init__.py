@@ -14,7 +14,7 @@ from fused_ops.comparison import Comparison, compare
 from fused_ops.experts import gated_experts
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
-from fused_ops.losses import cross_entropy, linear_cross_entropy
+from fused_ops.losses import cross_entropy, linear_cross_entropy, linear_log_probs
 from fused_ops.masked import broadcast_mask
 from fused_ops.norms import add_rms_norm, layer_norm, rms_norm
 from fused_ops.patching import Fusion, PatchReport, Refusal, patch, unpatch
@@ -57,6 +57,7 @@ __all__ = [
     "linear_act_mul",
     "linear_cross_entropy",
     "linear_glu",
+    "linear_log_probs",
     "nn",
     "patch",
     "reference",

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cases import BINARY_CASES, IN_PLACE_CASES, capturable_dtype, inputs_made_by, over_cases
-from helpers import assert_same, captured, result_and_grads
+from helpers import assert_same, captured, result_and_grads, run_python
 
 from fused_ops import act_mul, geglu, linear_glu, rms_norm, rotary
 from fused_ops._dispatch.operator import as_tuple
@@ -132,8 +132,35 @@ def test_parameter_or_table_on_another_device(gpu):
         rotary(x, x, x.cpu())
 
 
-def test_out_of_memory(gpu):
-    x = torch.ones(1, 2**20, device=gpu)
-    with pytest.raises(RuntimeError, match=r"CUDA out of memory\."):
-        geglu(x.expand(2**22, -1))
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_out_of_memory(gpu, mode):
+    x = torch.ones(1, 2**20, device=gpu, requires_grad=True)
+    packet = torch.ops.fused_ops.geglu
+    compiled = torch.compile(lambda x: packet(x), backend="aot_eager")
+    for function in (geglu, packet, packet.default, compiled):
+        with mode(), pytest.raises(torch.OutOfMemoryError, match="has a total capacity of"):
+            function(x.expand(2**22, -1))
     assert geglu(x).isfinite().all()
+
+
+@pytest.mark.slow
+def test_out_of_memory_in_a_backward_and_in_a_product(gpu):
+    """In a process of its own, which may use little of the GPU."""
+    script = """
+import torch, fused_ops
+def attempt(function):
+    try:
+        function()
+    except torch.OutOfMemoryError as error:
+        print(str(error)[:19])
+x = torch.ones(2**14, 2**12, device="cuda", requires_grad=True)
+y = fused_ops.geglu(x)
+# cuBLAS has yet to allocate its workspace.
+small = torch.ones(64, 64, device="cuda")
+spare = [torch.empty(2**17, device="cuda") for _ in range(3)]
+del spare
+torch.cuda.set_per_process_memory_fraction(1e-6)
+attempt(lambda: y.backward(y.detach()))
+attempt(lambda: fused_ops.linear_glu(small, small, None, "gelu"))
+"""
+    assert run_python("-c", script).splitlines() == ["CUDA out of memory."] * 2

@@ -1,9 +1,7 @@
 """DTensor, tensor parallelism, FSDP2 and DDP, on two real ranks."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
-from helpers import SUPPORT, run_python
+from helpers import SUPPORT, run_python, run_two_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -13,22 +11,11 @@ pytestmark = pytest.mark.slow
     [
         "every_placement broadcasts_and_empty_shards nothing_is_sent_needlessly",
         "autocast_and_compile sharded_losses logits_are_never_gathered sharded_experts",
-        "tensor_parallel fsdp2 ddp language_model",
+        "tensor_parallel fsdp2 ddp language_model head_in_its_own_group",
     ],
 )
 def test_two_ranks_agree_with_one(checks, tmp_path):
-    def run(rank):
-        script = "-Xfaulthandler", SUPPORT / "two_ranks.py"
-        arguments = *script, rank, tmp_path / "store", *checks.split()
-        return run_python(
-            *arguments, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=""
-        )
-
-    with ThreadPoolExecutor(2) as pool:
-        ranks = [pool.submit(run, rank) for rank in range(2)]
-    for rank in ranks:
-        print(rank.exception())  # One rank's failure takes the other down, so show both.
-    assert all(rank.result().endswith("ok\n") for rank in ranks)
+    run_two_ranks(SUPPORT / "two_ranks.py", tmp_path, *checks.split())
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Bad input gets the same clear error from real tensors, fake ones and the reference."""
 
 import math
+import re
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import fused_ops
 from fused_ops import geglu
+from fused_ops._runtime.errors import raise_as_torch_would
 
 ops = torch.ops.fused_ops
 ACTIVATIONS = "'gelu', 'gelu_tanh', 'silu', 'quick_gelu', 'relu', 'sigmoid'"
@@ -264,6 +266,15 @@ BAD_CALLS = {
     "linear_cross_entropy: bias must be torch.float32 like x, but got torch.float16": (
         lambda x: ops.linear_cross_entropy(x, x, zeros(x), x[:, 0].half())
     ),
+    "linear_log_probs: temperature must be in [1e-06, 1e+06], but got 0": (
+        lambda x: ops.linear_log_probs(x, x, zeros(x), temperature=0.0)
+    ),
+    "linear_log_probs: softcap must be in [1e-18, 1e18], but got -1": (
+        lambda x: ops.linear_log_probs(x, x, zeros(x), softcap=-1.0)
+    ),
+    "linear_log_probs: weight must have shape [out_features, 6], but got [6, 4]": (
+        lambda x: ops.linear_log_probs(x, x.T, zeros(x))
+    ),
     "linear_cross_entropy: target must have shape [4], as x without its last dimension, but got "
     "[4, 1]": lambda x: ops.linear_cross_entropy(x, x, zeros(x)[:, None]),
 }
@@ -345,3 +356,17 @@ def test_backward_checks_its_gradient(device):
     x = torch.ones(4, 6, device=device)
     with pytest.raises(RAW_ERROR, match=r"grad must have shape \[4, 3\]"):
         ops._glu_backward(x, x, "relu", -1, "first", None, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [
+        ("CUDA out of memory. Tried to allocate 8.00 GiB.", torch.OutOfMemoryError),
+        ("fused_ops.glu: x is wrong", ValueError),
+        ("fused_ops: a call into PyTorch failed", RuntimeError),
+    ],
+)
+def test_words_of_the_library_get_their_type(words, kind):
+    with pytest.raises(kind, match=re.escape(words)) as caught:
+        raise_as_torch_would(RuntimeError(words))
+    assert caught.type is kind

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LOSS_CASES, over_cases
+from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LOSS_CASES, joined, over_cases
 from helpers import assert_same, result_and_grads
 from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
@@ -50,7 +50,7 @@ def test_with_jagged_targets_or_index(device, case, shape):
         named = case.named_arguments(*tensors)
         for name in named.keys() & {case.tensors[0], "target", "index", "scores"}:
             named[name] = nested_tensor_from_jagged(named[name], offsets)
-        result = case.op(**named)
+        result = joined(case.op(**named))
         return result.values() if result.is_nested else result
 
     tensors, offsets = case.inputs(device, shape), torch.tensor([0, 3, 3, 7], device=device)

@@ -42,6 +42,8 @@ SCHEMAS = [
     "-> (Tensor, Tensor)",
     'cross_entropy(Tensor logits, Tensor target, int ignore_index=-100, str reduction="mean", '
     "float label_smoothing=0., float? softcap=None, float z_loss=0.) -> Tensor",
+    "linear_log_probs(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, "
+    "int ignore_index=-100, float temperature=1., float? softcap=None) -> (Tensor, Tensor)",
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, "
     'int ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, '
     "float z_loss=0.) -> Tensor",
@@ -140,7 +142,8 @@ def test_every_operator_is_pinned():
     never_in_a_graph |= {
         "_experts_path",
         "_rms_norm_training",
-        "_linear_cross_entropy_chunk",
+        "_head_chunk",
+        "_linear_log_probs_totals",
         "_reduce_loss_terms",
         "_restore_target_terms",
     }

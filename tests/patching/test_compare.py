@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 from blocks import Block, block
-from helpers import assert_same
+from helpers import assert_same, scripted
+from language_models import CLASSES, Model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -112,7 +113,7 @@ def test_reasons():
         "hooked": "ran their own code, since a hook or an adapter is attached",
         "idle": "not called",
         "jagged": "ran their own code, since no operator takes their tensors as they are",
-        "odd": "skipped, since it has no gate that fused_ops can compute",
+        "odd": f"skipped, since {patch(Model()).skipped['odd']}",
     }
     assert "  1 not called: idle" in str(result).splitlines()
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
@@ -143,3 +144,76 @@ def test_errors():
     locked.lock = threading.Lock()
     with pytest.raises(TypeError, match=r"compare: copy\.deepcopy cannot copy the model"):
         compare(locked, torch.ones(8))
+
+
+def wrap_in_a_closure(model):
+    inner = model.forward
+    model.forward = lambda x: inner(x)
+
+
+def compile_forward(model):
+    model.forward = torch.compile(model.forward, backend="eager")
+
+
+def script_a_child(model):
+    (model[0],) = scripted(model[0]) or [model[0]]
+
+
+def compile_a_child(model):
+    model[1] = torch.compile(model[1], backend="eager")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        wrap_in_a_closure,
+        compile_forward,
+        script_a_child,
+        compile_a_child,
+        lambda model: model.compile(backend="eager"),
+        lambda model: torch.compile(model, backend="eager"),
+    ],
+)
+def test_wrapped_model_is_compared_and_untouched(change):
+    model = nn.Sequential(nn.BatchNorm1d(8), Block())
+    model = change(model) or model
+    before = copy.deepcopy(model.state_dict())
+    result = compare(model, torch.randn(512, 8))
+    assert result.operators == {"gated_mlp": 1}
+    assert 0 < result.gradients.largest < 1e-4 * result.gradients.scale
+    assert_same(model.state_dict(), before)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_wrapper_that_a_copy_cannot_follow():
+    model = nn.Sequential(nn.BatchNorm1d(8), Block())
+    model.forward = eval("lambda x: inner(x)", {"inner": model.forward})
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(TypeError, match="a copy of the model would run the original"):
+        compare(model, torch.randn(4, 8))
+    assert_same(model.state_dict(), before)
+
+
+@pytest.mark.slow
+def test_offloaded_model():
+    accelerate = pytest.importorskip("accelerate")
+    model, x = nn.Sequential(Block(), Block()), torch.randn(64, 8)
+    expected = model(x)
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    with torch.no_grad():
+        result = compare(model, x)
+    assert result.operators == {"act_mul": 2}
+    assert result.outputs.largest < 1e-6
+    assert_same(model(x), expected)
+
+
+def test_patched_model_is_measured_with_its_options():
+    model, tokens = Model(), torch.randint(CLASSES, (64, 64))
+    patch(model, keep_logits=False)
+    result = compare(model, tokens, tokens)
+    assert result.operators == {"linear_cross_entropy": 1}
+    assert result.outputs.largest < 1e-5
+    patch(block := Block(), only="norm")
+    patch(mixed := nn.ModuleList([block, Block()])[1])
+    assert compare(nn.Sequential(block, mixed), torch.ones(8)).operators == {"gated_mlp": 1}

@@ -408,7 +408,9 @@ def test_reason_names_the_statement():
     def forward(s, x):
         return s.act(s.a(x)) * s.b(x) * len(locals())
 
-    assert patch(block(forward)).skipped == {"": "it has `locals`, which reaches its variables"}
+    reason = patch(block(forward)).skipped[""]
+    assert reason.startswith(f"it reaches its own variables ({__file__}:")
+    assert "len(locals())" in reason
 
 
 def test_gate_inside_a_with_statement(twins, x):

@@ -46,12 +46,12 @@ def test_report(original):
     assert str(report).splitlines() == [
         "fused_ops patched 2 modules and skipped 1",
         "  2 patched with gated_mlp: 0, 2",
-        "  1 skipped, since it has no gate that fused_ops can compute: 3",
+        f"  1 skipped, since {report.skipped['3']}: 3",
     ]
 
 
 def test_needs_a_module():
-    with pytest.raises(TypeError, match=r"patch: model must be a torch\.nn\.Module, but got dict"):
+    with pytest.raises(TypeError, match=r"patch: model must be .* or a pipeline, but got dict"):
         patch({})
 
 

@@ -1,6 +1,7 @@
 """patch() on transformers' experts."""
 
 import copy
+import functools
 import pickle
 import types
 from unittest import mock
@@ -11,6 +12,7 @@ from helpers import CalledOperators, Doubled, assert_same, captured
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from fused_ops import Fusion, compare, patch, unpatch
 from fused_ops.nn import GatedExperts
@@ -172,7 +174,7 @@ def test_adapted_experts_keep_their_fused_gate():
     original = experts_of()
     CHANGES["adapter"][1](original)
     patched = copy.deepcopy(original)
-    assert refusal_of(patched) == "its experts hold more than two weights and their biases"
+    assert refusal_of(patched).startswith("its experts hold more than two weights and their biases")
     assert operators_in_same_step(patched, original) == {"glu"}
 
 
@@ -219,7 +221,7 @@ def test_an_interface_that_does_more_is_left_alone():
     """As a later release of transformers might."""
     stock = moe._batched_linear
     with mock.patch.object(moe, "_batched_linear", lambda *args, **kw: stock(*args, **kw).tanh()):
-        assert refusal_of(experts_of()) == "its experts do more than two layers and a gate"
+        assert refusal_of(experts_of()).startswith("its experts do more than two layers and a gate")
 
 
 @over_layouts
@@ -243,6 +245,38 @@ def test_what_a_cuda_graph_could_hold_it_still_can(gpu, dtype):
         inputs[1].copy_(3 - inputs[1])
         graph.replay()
         assert (result - original(*inputs)).norm() <= 2**-6 * result.norm()
+
+
+def test_backward_of_a_few_tokens_in_a_cuda_graph(gpu):
+    """In float32 only the forward has a kernel that does without the host."""
+    patched, original = pair_of(experts_of(mode="batched_mm").to(gpu))
+    inputs = inputs_on(gpu, tokens=1)
+
+    def gradients(experts):
+        return torch.autograd.grad(experts(*inputs).square().sum(), [*experts.parameters()])
+
+    graph, result = captured(lambda: gradients(patched))
+    inputs[1].copy_(3 - inputs[1])
+    graph.replay()
+    assert_close(result, gradients(original), rtol=1e-3, atol=1e-3)
+
+
+def test_selective_checkpoint_repeats_no_product():
+    def products_in_backward(experts):
+        aten = torch.ops.aten
+        kept = [aten._grouped_mm.default, aten.mm.default, aten.bmm.default]
+        contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+        with CalledOperators() as called:
+            y = checkpoint(
+                experts, *inputs_on(dtype=torch.bfloat16), use_reentrant=False, context_fn=contexts
+            )
+        with torch.profiler.profile() as profile:
+            y.sum().backward()
+        names = [event.name for event in profile.events()]
+        return names.count("aten::mm") + names.count("aten::_grouped_mm"), called.names
+
+    patched, original = pair_of(experts_of().bfloat16())
+    assert products_in_backward(patched) == (products_in_backward(original)[0], {"glu"})
 
 
 def test_a_whole_model(device, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from blocks import operators_in_same_call, run
 from helpers import ROOT, CalledOperators, assert_same
+from language_models import tokenizer
 from torch.testing import assert_close
 
 from fused_ops import patch, unpatch
@@ -132,7 +133,11 @@ def test_model(device, kind):
     original = build(kind).to(device).train()
     patched = copy.deepcopy(original)
     report = patch(patched)
-    assert (len(gates_in(report)), report.skipped) == (2, {})
+    blocks = [each for each in report.fusions if each.kind in ("gate", "experts")]
+    assert ([each.operator.rpartition(", ")[2].split()[0] for each in blocks], report.skipped) == (
+        [MODELS[kind][2]] * 2,
+        {},
+    )
     others = {"t5": {"rms_norm"}, "modernbert": {"rotary_qk"}, "gemma3_text": NORMED}.get(
         kind, ROWS
     )
@@ -406,3 +411,126 @@ def test_rms_norm_of_diffusers(device, options):
     patched, x = copy.deepcopy(original.to(device)), torch.randn(3, 8, device=device)
     patch(patched)
     assert operators_in_same_call(patched, original, x) == {"rms_norm"}
+
+
+def test_head_that_peft_saves():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    original, tokens = peft.get_peft_model(build(), config).train(), torch.randint(64, (2, 8))
+    with torch.no_grad():
+        original.lm_head.modules_to_save["default"].weight.mul_(2)
+    patched = copy.deepcopy(original)
+    assert "linear_cross_entropy" in patch(patched, keep_logits=False).operators.values()
+    for is_on in (True, False):
+        found = []
+        for model in (original, patched):
+            with contextlib.nullcontext() if is_on else model.disable_adapter():
+                outputs = model(tokens, labels=tokens)
+                trained = [p for p in model.parameters() if p.requires_grad]
+                found.append(
+                    [
+                        outputs.loss,
+                        trained and torch.autograd.grad(outputs.loss, trained, allow_unused=True),
+                    ]
+                )
+        assert outputs.logits is None
+        assert_close(*found)
+
+
+def test_replica_drops_its_logits(device):
+    """As `nn.DataParallel` makes one: its parameters are plain attributes with a history."""
+    model, tokens = build().to(device).train(), torch.randint(64, (2, 8), device=device)
+    expected = torch.autograd.grad(model(tokens, labels=tokens).loss, [*model.parameters()])
+    patch(model, keep_logits=False)
+    if device == "cuda":
+        replica = torch.nn.parallel.replicate(model, [0, 0])[1]
+    else:
+        twins = {module: module._replicate_for_data_parallel() for module in model.modules()}
+        for module, twin in twins.items():
+            twin._modules.update({name: twins[child] for name, child in module._modules.items()})
+            for name, parameter in module._parameters.items():
+                twin._parameters.update({name: None} if parameter is None else {})
+                setattr(twin, name, parameter if parameter is None else parameter.clone())
+        replica = twins[model]
+    with CalledOperators() as called:
+        outputs = replica(tokens, labels=tokens)
+    assert called.names >= {"linear_cross_entropy", "gated_mlp", "add_rms_norm", "rotary_qk"}
+    assert outputs.logits is None
+    assert_close(torch.autograd.grad(outputs.loss, [*model.parameters()]), expected)
+
+
+@pytest.mark.parametrize("change", ["lora", "casting", "offloading"])
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_geglu_of_diffusers_with_a_wrapped_layer(change, patch_first):
+    peft, hooks = pytest.importorskip("peft"), pytest.importorskip("diffusers.hooks")
+    from accelerate import cpu_offload
+    from diffusers.models.activations import GEGLU
+
+    def changed(model):
+        torch.manual_seed(0)
+        if change == "lora":
+            config = peft.LoraConfig(target_modules=["proj"], init_lora_weights=False)
+            peft.inject_adapter_in_model(config, model)
+        elif change == "casting":
+            hooks.apply_layerwise_casting(model, torch.bfloat16, torch.float32, ())
+        else:
+            cpu_offload(model, torch.device("cpu"))
+        return model
+
+    model, x = GEGLU(8, 16), torch.randn(4, 8)
+    expected = changed(copy.deepcopy(model))(x)
+    if patch_first:
+        patch(model)
+    changed(model)
+    assert patch_first or patch(model).fusions[0].operator == "glu"
+    with CalledOperators() as called:
+        assert_close(model(x), expected)
+    assert called.names == {"glu"}
+
+
+def test_lora_on_experts_is_reported():
+    peft = pytest.importorskip("peft")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "vocab_size": 32}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(num_local_experts=4, **sizes))
+    config = peft.LoraConfig(target_modules=[], target_parameters=["mlp.experts.gate_up_proj"])
+    for prepare, operator in [
+        (lambda: 0, "gated_experts"),
+        (lambda: peft.inject_adapter_in_model(config, model), "glu"),
+    ]:
+        prepare()
+        report = patch(model, only=["gate", "experts"])
+        with CalledOperators() as called:
+            model(torch.ones(2, 4, dtype=torch.int64))
+        assert {each.operator for each in report.fusions} - {None} == called.names == {operator}
+
+
+def test_pipelines():
+    diffusers = pytest.importorskip("diffusers")
+    unet = diffusers.UNet2DConditionModel(
+        block_out_channels=(32,),
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("CrossAttnUpBlock2D",),
+        layers_per_block=1,
+        cross_attention_dim=8,
+    )
+    images = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+    texts = transformers.pipeline("text-generation", build(), tokenizer=tokenizer(), device="cpu")
+    options = {"max_new_tokens": 4, "do_sample": False}
+    expected = texts("w1 w2", **options)
+    assert {name.partition(".")[0] for name in patch(images).patched} == {"unet"}
+    assert "model.model.layers.0.mlp" in patch(texts).patched
+    for operators in ({"gated_mlp"}, set()):
+        with CalledOperators() as called:
+            assert texts("w1 w2", **options) == expected
+            unet(torch.ones(1, 4, 4, 4), 1, torch.ones(1, 2, 8))
+        assert called.names >= operators
+        assert bool(called.names) == bool(operators)
+        unpatch(texts), unpatch(images)
+
+
+def test_preference_example():
+    example = runpy.run_path(str(ROOT / "examples/preferences.py"))
+    with CalledOperators() as called:
+        assert example["compare"](build(), torch.randint(1, 64, (16, 24)), steps=4)
+    assert "linear_log_probs" in called.names

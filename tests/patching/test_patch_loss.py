@@ -8,13 +8,14 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CalledOperators, assert_same, needs_torchscript
+from helpers import CalledOperators, assert_same, captured, needs_torchscript
 from language_models import ALONE, CLASSES, FUSED, Model, as_it_is, flat_loss, step
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fused_ops import Fusion, Refusal, compare, patch, unpatch
+from fused_ops import Fusion, Refusal, compare, linear_cross_entropy, patch, unpatch
+from fused_ops.patching._rules import heads
 
 
 def operators_in(model, keep_logits, reason=None, device="cpu", **tolerances):
@@ -283,7 +284,7 @@ def test_copies_options_and_unpatch():
     for form in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert step(form)[1] == FUSED
     assert compare(model, *[torch.ones(2, 3, dtype=torch.int64)] * 2).operators == {
-        "cross_entropy": 1
+        "linear_cross_entropy": 1
     }
     assert "without labels" in compare(model, torch.ones(2, 3, dtype=torch.int64)).reasons[""]
     patch(model)
@@ -330,3 +331,60 @@ def test_compiled(device, keep_logits, whole):
     is_fused = not (keep_logits or whole)
     assert_close(actual, expected | ({"logits": None} if is_fused else {}))
     assert operators == (FUSED if is_fused else set())
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("counted", [0, 4, 15])
+def test_ignored_rows_are_not_multiplied(device, monkeypatch, reduction, counted):
+    def spy(x, *others):
+        seen.append(len(x))
+        return linear_cross_entropy(x, *others)
+
+    class Masking(Model):
+        def forward(self, tokens, labels):
+            is_counted = torch.arange(15, device=device).view(3, 5) * 4 % 15 < counted
+            labels = labels.where(is_counted, -100)
+            logits = self.head(self.embedding(tokens))
+            return {"loss": flat_loss(logits, labels, reduction=reduction), "logits": logits}
+
+    seen = []
+    monkeypatch.setattr(heads, "linear_cross_entropy", spy)
+    monkeypatch.setattr(heads, "_LEAST_WORK_FOR_A_WAIT", 0)
+    assert operators_in(Masking(), False, device=device, equal_nan=True) == FUSED
+    assert seen == [counted]
+
+
+def test_no_wait_for_ignored_rows_in_a_cuda_graph(gpu, monkeypatch):
+    monkeypatch.setattr(heads, "_LEAST_WORK_FOR_A_WAIT", 0)
+    model, tokens = Model().to(gpu), torch.arange(6, device=gpu).view(2, 3)
+    original, labels = copy.deepcopy(model), tokens.clone()
+    patch(model, keep_logits=False)
+    with torch.no_grad():
+        graph, outputs = captured(lambda: model(tokens, labels))
+        labels[0] = -100
+        graph.replay()
+        assert_close(outputs, original(tokens, labels) | {"logits": None})
+
+
+def test_gate_and_loss_in_one_forward():
+    class Gated(Model):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, tokens, labels):
+            x = self.embedding(tokens)
+            logits = self.head(F.silu(self.a(x)) * self.b(x))
+            return {"loss": flat_loss(logits, labels), "logits": logits}
+
+    assert operators_in(Gated(), keep_logits=False) == {"linear_act_mul", *FUSED}
+
+
+def test_training_without_labels_says_so():
+    patch(model := Model(), keep_logits=False)
+    tokens = torch.arange(6).view(2, 3)
+    with pytest.warns(UserWarning, match="Model builds its logits, since it is trained without"):
+        model(tokens)
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("error")
+        model(tokens)

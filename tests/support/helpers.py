@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,25 @@ def run_python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_two_ranks(script, folder, *arguments):
+    """The script gets its rank and the file in which the ranks meet, and ends by printing "ok"."""
+
+    def run(rank):
+        environment = dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+        environment |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2")
+        environment |= {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        return run_python(
+            "-Xfaulthandler", script, rank, folder / "store", *arguments, **environment
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        ranks = [pool.submit(run, rank) for rank in range(2)]
+    for rank in ranks:
+        print(rank.exception())  # One rank's failure takes the other down, so show both.
+    assert all("ok" in rank.result().splitlines() for rank in ranks)

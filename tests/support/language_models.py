@@ -45,3 +45,20 @@ def step(model, device="cpu"):
     leaves = [p for p in model.parameters() if p.requires_grad]
     grads = torch.autograd.grad(outputs["loss"].sum(), leaves, materialize_grads=True)
     return {**outputs, **dict(enumerate(grads))}, called.names
+
+
+def tokenizer(size=64):
+    """Its words are "w0", "w1" and so on. The first ends a text, and pads."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{i}": i for i in range(size)}, "w1")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words,
+        eos_token="w0",
+        pad_token="w0",
+        model_input_names=["input_ids", "attention_mask"],
+    )

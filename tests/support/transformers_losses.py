@@ -108,6 +108,22 @@ def assert_as_unpatched(name, model, expected):
     return outputs, called.names
 
 
+def assert_report_is_true(name, model, expected):
+    """The modules that are called run the operators that the report names, and no others."""
+    report, entered = fused_ops.patch(model, keep_logits=False), set()
+    hooks = [
+        module.register_forward_pre_hook(lambda *_, name=name: entered.add(name))
+        for name, module in model.named_modules()
+    ]
+    step(model)
+    for hook in hooks:
+        hook.remove()
+    named = " ".join(each.operator or "" for each in report.fusions if each.module in entered)
+    named = set(re.findall(r"\w+", named.replace("linear_glu, gated_mlp in training", "gated_mlp")))
+    ran = assert_as_unpatched(name, model, expected)[1]
+    assert named == ran, (name, named - ran, ran - named)
+
+
 def sweep(kind, every=1):
     """Asserts that no model changes. Returns the fused, the others by reason, and the unbuilt."""
     fused, others, unbuilt = [], defaultdict(list), []
@@ -122,11 +138,20 @@ def sweep(kind, every=1):
             assert assert_as_unpatched(name, model, expected)[0].logits is not None, name
             report = fused_ops.patch(model, only="loss", keep_logits=False)
             outputs, operators = assert_as_unpatched(name, model, expected)
-        reasons = [str(w.message).split(", since ")[1] for w in caught if "builds its" in str(w)]
+        reasons = [
+            str(w.message).split(", since ")[1].partition(" (")[0]
+            for w in caught
+            if "builds its" in str(w)
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Its hooks make the model build its logits.
+            assert_report_is_true(name, model, expected)
         if "linear_cross_entropy" in operators and outputs.logits is None and not reasons:
             fused.append(name)
         else:
-            reasons += [each.reason for each in report.refusals if each.kind == "loss"]
+            reasons += [
+                each.reason.partition(" (")[0] for each in report.refusals if each.kind == "loss"
+            ]
             others[reasons[0] if reasons else "it shows no head with a cross-entropy"].append(name)
     return fused, dict(others), unbuilt
 

@@ -22,7 +22,7 @@ import fused_ops
 # isort: split
 # After fused_ops, which must notice this import.
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -308,6 +308,35 @@ def language_model(mesh):
         assert {"linear_cross_entropy", "gated_experts"} <= called
         assert logits is None
         assert_close(parameters, expected)
+
+
+def head_in_its_own_group(mesh):
+    """Alone or with the last norm, and with a policy that casts inputs and results."""
+    from recipes import batches, llama
+
+    def outcome(model, groups, policy, reshards):
+        for part in [*model.model.layers, *groups(model), model]:
+            own = policy if part is not model else replace(policy, output_dtype=None)
+            fully_shard(part, mesh=mesh, mp_policy=own, reshard_after_forward=reshards)
+        with CalledOperators() as called:
+            for batch in batches(dist.get_rank()):
+                (outputs := model(**batch)).loss.backward()
+        return [outputs.loss, *gathered(p.grad for p in model.parameters())], outputs, called.names
+
+    narrow = MixedPrecisionPolicy(torch.bfloat16, torch.float32, torch.bfloat16)
+    for *options, tolerance in [
+        (lambda m: [m.lm_head], MixedPrecisionPolicy(), True, 1e-5),
+        (lambda m: [[m.model.norm, m.lm_head]], MixedPrecisionPolicy(), False, 1e-5),
+        (lambda m: [m.lm_head], narrow, True, 0.03),
+    ]:
+        fused_ops.patch(model := llama(), keep_logits=False)
+        actual, outputs, called = outcome(model, *options)
+        assert outputs.logits is None
+        assert "linear_cross_entropy" in called
+        expected = outcome(llama(), *options)[0]
+        assert_close(actual[0], expected[0], rtol=tolerance / 30, atol=1e-5)
+        for got, want in zip(actual, expected, strict=True):
+            assert (got - want).norm() <= tolerance * want.norm()
 
 
 if __name__ == "__main__":

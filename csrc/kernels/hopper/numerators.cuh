@@ -20,15 +20,19 @@ struct alignas(8) TileSum {
 
 // What the epilogue leaves for each row.
 struct TileSums {
-  TileSum* sums;  // By row and tile.
+  TileSum* sums;   // By row and tile.
+  float* moments;  // Likewise, for an entropy: the sums of `others`' terms times their exponents.
   float* target_exponents;
   const int64_t* targets;
   int rows, classes, tiles;
 
   __device__ __forceinline__ TileSum* of(int row) const { return sums + int64_t{row} * tiles; }
+  __device__ __forceinline__ float* moments_of(int row) const {
+    return moments + int64_t{row} * tiles;
+  }
 };
 
-template <class Tiling_>
+template <class Tiling_, bool kHasMoments>
 struct Numerators {
   using T = BFloat16;
   using Tiling = Tiling_;
@@ -41,14 +45,16 @@ struct Numerators {
   const uint16_t* bias;
   TileSums out;
   bool keeps_numerators;
+  float base;  // With moments: turns a logit into base 2, and divides it by the temperature.
 
-  static Numerators of(const FusedSoftmax& s, const TileSums& out) {
+  static Numerators of(const FusedSoftmax& s, const TileSums& out, float base) {
     return {DenseRows::of(s.x, Tiling::kRows),
             make_tensor_map(s.weight, kBoxColumns),
             make_tensor_map(s.numerators, kFragmentRows),
             s.bias.data<uint16_t>(),
             out,
-            bool(s.numerators)};
+            bool(s.numerators),
+            base};
   }
 
   __device__ void prefetch_maps() const { prefetch_map(input.map), prefetch_map(weight); }
@@ -104,6 +110,7 @@ struct Numerators {
     static __device__ __forceinline__ int row_of(int half) { return lane() / 4 + 8 * half; }
 
     __device__ __forceinline__ void to_exponents(Accumulators& accumulators) const {
+      const float base = kHasMoments ? problem_.base : float(math::kLog2E);
 #pragma unroll
       for (int box = 0; box < Tiling::kBoxes; ++box) {
 #pragma unroll
@@ -111,9 +118,8 @@ struct Numerators {
           const uint32_t word = __shfl_sync(~0u, bias_words_[box], 4 * chunk + lane() % 4);
 #pragma unroll
           for (int i = 0; i < 4 * Tiling::kRowBlocks; ++i) {
-            constexpr float kBase = math::kLog2E;
             float& value = accumulators[i / 4][box][4 * chunk + i % 4];
-            value = fmaf(value, kBase, cuda::unpack_half<T>(word, i % 2) * kBase);
+            value = fmaf(value, base, cuda::unpack_half<T>(word, i % 2) * base);
           }
         }
       }
@@ -152,12 +158,17 @@ struct Numerators {
 
     __device__ __forceinline__ void exponentiate(Corner corner, Boxes& values,
                                                  Array<TileSum, 2>& sums) {
+      Array<float, 2> moments{};
 #pragma unroll
       for (int box = 0; box < Tiling::kBoxes; ++box) {
 #pragma unroll
         for (int i = 0; i < kElements; ++i) {
           TileSum& sum = sums[half_of(i)];
-          sum.others += values[box][i] = math::exp2_nonpositive(values[box][i] - sum.shift);
+          const float exponent = values[box][i] - sum.shift;
+          sum.others += values[box][i] = math::exp2_nonpositive(exponent);
+          if constexpr (kHasMoments) {  // An exponent of -inf must add 0.
+            moments[half_of(i)] += values[box][i] * fmaxf(exponent, math::kLowestPeak<float>);
+          }
         }
         if (problem_.keeps_numerators) {
           outbox_.send({problem_.numerators, corner.row, corner.column + box * kBoxColumns},
@@ -169,9 +180,15 @@ struct Numerators {
         TileSum& sum = sums[half];
         sum.others += __shfl_xor_sync(~0u, sum.others, 1);
         sum.others += __shfl_xor_sync(~0u, sum.others, 2);
-        const int row = corner.row + row_of(half);
-        if (lane() % 4 == 0 && row < problem_.out.rows) {
-          problem_.out.of(row)[corner.column / kTileWidth] = sum;
+        if constexpr (kHasMoments) {
+          moments[half] += __shfl_xor_sync(~0u, moments[half], 1);
+          moments[half] += __shfl_xor_sync(~0u, moments[half], 2);
+        }
+        const TileSums& out = problem_.out;
+        const int row = corner.row + row_of(half), tile = corner.column / kTileWidth;
+        if (lane() % 4 == 0 && row < out.rows) {
+          out.of(row)[tile] = sum;
+          if constexpr (kHasMoments) out.moments_of(row)[tile] = moments[half];
         }
       }
     }

@@ -36,10 +36,14 @@ __device__ __forceinline__ void shift_row(BFloat16* row, const TileSum* sums, fl
   }
 }
 
+template <class Objective>
+constexpr bool kIsLogProbs = std::is_same_v<Objective, math::LogProbs<float>>;
+
+template <class Objective>
 struct Finish {
   TileSums in;
   int tile_width;
-  math::CrossEntropy<float> entropy;
+  Objective objective;
   Terms<float> terms;
   RowFactors grad;
   BFloat16* numerators;
@@ -47,26 +51,32 @@ struct Finish {
   float* scales;
 };
 
-// A warp adds up a row's tiles, and gives its loss, its scale, and its target's numerator.
-__global__ __launch_bounds__(kThreads) void finish_kernel(const Finish f) {
+// A warp adds up a row's tiles, and gives its terms, its scale, and its target's numerator.
+template <class Objective>
+__global__ __launch_bounds__(kThreads) void finish_kernel(const Finish<Objective> f) {
   const int row = blockIdx.x * kRowWarps + warp();
   cuda::await_earlier_kernels();
   if (row >= f.in.rows) return;
   const TileSum* sums = f.in.of(row);
-  enum { kShift, kOthers, kShiftedTiles };
-  using Sum = Array<float, 3>;
+  enum { kShift, kOthers, kShiftedTiles, kMoment };
+  using Sum = Array<float, 4>;
   const auto merge = [](const Sum& a, const Sum& b) {
-    const float shift = fmaxf(a[kShift], b[kShift]);
-    return Sum{shift,
-               a[kOthers] * math::exp2_nonpositive(a[kShift] - shift) +
-                   b[kOthers] * math::exp2_nonpositive(b[kShift] - shift),
-               a[kShiftedTiles] + b[kShiftedTiles]};
+    Sum both{fmaxf(a[kShift], b[kShift]), 0, a[kShiftedTiles] + b[kShiftedTiles]};
+    const auto add = [&](const Sum& part) {
+      const float drop = fmaxf(part[kShift] - both[kShift], math::kLowestPeak<float>);
+      const float factor = math::exp2_nonpositive(drop), others = part[kOthers] * factor;
+      both[kOthers] += others;
+      both[kMoment] += part[kMoment] * factor + others * drop;
+    };
+    add(a), add(b);
+    return both;
   };
   Sum sum{math::kLowestPeak<float>};
 #pragma unroll 8
   for (int tile = lane(); tile < f.in.tiles; tile += kWarpSize) {
     const TileSum own = sums[tile];
-    sum = merge(sum, {own.shift, own.others, float(own.shift != 0)});
+    const float moment = kIsLogProbs<Objective> ? f.in.moments_of(row)[tile] : 0;
+    sum = merge(sum, {own.shift, own.others, float(own.shift != 0), moment});
   }
   sum = cuda::combine_lanes(sum, 1, kWarpSize, merge);
   const float shift = sum[kShift], others = sum[kOthers];
@@ -79,27 +89,40 @@ __global__ __launch_bounds__(kThreads) void finish_kernel(const Finish f) {
   if (lane() > 0) return;
 
   const int64_t target = f.in.targets[row];
-  const bool counts = f.entropy.counts(target);
-  if (!counts || !f.entropy.is_class(target)) {
-    f.terms.store(row, counts ? NAN : 0, counts);
-    if (f.numerators) f.scales[row] = counts ? NAN : 0;
+  const bool counts = f.objective.counts(target);
+  if (!counts || !f.objective.is_class(target)) {
+    const float value = counts ? NAN : 0;
+    f.terms.store(row, {value, kIsLogProbs<Objective> ? value : float(counts)});
+    if (f.numerators) f.scales[row] = value;
     return;
   }
   constexpr float kLn2 = 1 / math::kLog2E;
   const float exponent = f.in.target_exponents[row] - shift, own = exp2f(exponent);
-  const float total = own + others, logsumexp = shift * kLn2 + logf(total);
+  const float total = own + others;
   const float surprise =
       own > 1e-6f * others ? log1pf(others / own) : logf(total) - exponent * kLn2;
-  f.terms.store(row, surprise + f.entropy.z_term(logsumexp), true);
+  float factor = 1, slope = 1;  // Of the softmax in the gradient, and of the whole gradient.
+  if constexpr (kIsLogProbs<Objective>) {
+    // Where the target is likely, the first form keeps a small entropy from cancelling.
+    const float moment = sum[kMoment], own_moment = own > 0 ? own * exponent : 0;
+    const float entropy = own > others ? surprise - kLn2 * (moment - others * exponent) / total
+                                       : logf(total) - kLn2 * (moment + own_moment) / total;
+    f.terms.store(row, {-surprise, entropy < 0 ? 0 : entropy});
+    slope = -f.objective.inverse_temperature;
+  } else {
+    const float logsumexp = shift * kLn2 + logf(total);
+    f.terms.store(row, {surprise + f.objective.z_term(logsumexp), 1});
+    factor = f.objective.softmax_factor(logsumexp);
+  }
   if (!f.numerators) return;
 
   // The scale carries the softmax's factor, so the target's numerator must undo that.
-  float factor = f.entropy.softmax_factor(logsumexp);
   if (factor == 0) factor = 1e-10f;
   const float exact = (own * (factor - 1) - others) / factor, rounded = to_bfloat16(exact);
   cuda::store_pack<1>(numerators + target, [&](int) { return rounded; });
   // It also takes the rounding away from this largest term.
-  f.scales[row] = f.grad.of<float>(row) * factor / total * (rounded != 0 ? exact / rounded : 1);
+  const float grad = f.grad.template of<float>(row) * slope;
+  f.scales[row] = grad * factor / total * (rounded != 0 ? exact / rounded : 1);
 }
 
 struct Restore {
@@ -154,24 +177,36 @@ __global__ __launch_bounds__(kThreads) void restore_kernel(const Restore r) {
 // The weights are far larger than the cache. So reading them less pays sooner than in a projection.
 constexpr int64_t kUsualTileDepth = 1536, kTallBandDepth = 4096;
 
-template <class Tiling>
-void run_softmax(Gpu gpu, const FusedSoftmax& s, const Loss& loss) {
-  using Problem = Numerators<Tiling>;
+template <class Tiling, class Objective>
+void run_softmax(Gpu gpu, const FusedSoftmax& s, const Loss& loss, Objective objective) {
+  using Problem = Numerators<Tiling, kIsLogProbs<Objective>>;
   const int rows = s.x.rows, classes = s.weight.rows;
   const int tiles = ceil_div(classes, Problem::kTileWidth);
   const auto sums = gpu.allocate(gpu.device, sizeof(TileSum) * rows * tiles);
   const auto exponents = gpu.allocate(gpu.device, sizeof(float) * rows);
+  std::shared_ptr<char> moments;
+  if (kIsLogProbs<Objective>) moments = gpu.allocate(gpu.device, sizeof(float) * rows * tiles);
   const TileSums out{reinterpret_cast<TileSum*>(sums.get()),
+                     reinterpret_cast<float*>(moments.get()),
                      reinterpret_cast<float*>(exponents.get()),
                      loss.targets,
                      rows,
                      classes,
                      tiles};
   const int band = TileOrder::kBandHeight * (s.x.columns <= kTallBandDepth ? 2 : 1);
-  run_gemm(gpu, Problem::of(s, out), DenseSchedule<Problem>(rows, classes, s.x.columns, band));
-  const Finish finish{out,    Problem::kTileWidth,           loss.over<float>(classes), s.terms,
-                      s.grad, s.numerators.data<BFloat16>(), s.numerators.row_stride,   s.scales};
-  cuda::launch(gpu, finish_kernel, {uint32_t(ceil_div(rows, kRowWarps)), kThreads}, finish);
+  const float base = math::kLog2E / (kIsLogProbs<Objective> ? loss.temperature : 1);
+  run_gemm(gpu, Problem::of(s, out, base),
+           DenseSchedule<Problem>(rows, classes, s.x.columns, band));
+  const Finish<Objective> finish{out,
+                                 Problem::kTileWidth,
+                                 objective,
+                                 s.terms,
+                                 s.grad,
+                                 s.numerators.data<BFloat16>(),
+                                 s.numerators.row_stride,
+                                 s.scales};
+  cuda::launch(gpu, finish_kernel<Objective>, {uint32_t(ceil_div(rows, kRowWarps)), kThreads},
+               finish);
 }
 
 }  // namespace hopper
@@ -179,7 +214,10 @@ void run_softmax(Gpu gpu, const FusedSoftmax& s, const Loss& loss) {
 void fused_softmax(Gpu gpu, const FusedSoftmax& softmax, const Loss& loss) {
   using namespace hopper;
   const bool is_deep = softmax.x.columns > kUsualTileDepth;
-  (is_deep ? run_softmax<DeepTiling> : run_softmax<UsualTiling>)(gpu, softmax, loss);
+  loss.visit_objective<float>(softmax.weight.rows, [&](auto objective) {
+    if (is_deep) return run_softmax<DeepTiling>(gpu, softmax, loss, objective);
+    run_softmax<UsualTiling>(gpu, softmax, loss, objective);
+  });
 }
 
 void restore_target_terms(Gpu gpu, const Matrix& total, const Matrix& numerators, const Matrix& x,

@@ -29,9 +29,12 @@ void add_terms(const Tensor& terms, Tensor& totals) {
 }  // namespace
 
 Targets::Targets(const Checks& checks, Tensor target, const char* model_name, const Tensor& model,
-                 int64_t ignore_index, double label_smoothing, std::optional<double> softcap,
-                 double z_loss)
+                 const LossOptions& options)
     : tensor_(std::move(target)) {
+  const auto [ignore_index, label_smoothing, softcap, z_loss, temperature] = options;
+  if (temperature && !(*temperature >= 1e-6 && *temperature <= 1e6)) {
+    checks.fail("temperature must be in [1e-06, 1e+06], but got ", *temperature);
+  }
   if (!(label_smoothing >= 0 && label_smoothing <= 1)) {
     checks.fail("label_smoothing must be in [0, 1], but got ", label_smoothing);
   }
@@ -48,8 +51,12 @@ Targets::Targets(const Checks& checks, Tensor target, const char* model_name, co
                 " without its last dimension, but got ", describe(sizes()));
   }
   tensor_ = dense(std::move(tensor_).to(DType::kInt64));
-  loss_ = {reinterpret_cast<const int64_t*>(tensor_.view().buffer.data), ignore_index,
-           label_smoothing, softcap.value_or(0), z_loss};
+  loss_ = {reinterpret_cast<const int64_t*>(tensor_.view().buffer.data),
+           ignore_index,
+           label_smoothing,
+           softcap.value_or(0),
+           z_loss,
+           temperature.value_or(0)};
 }
 
 void Targets::check_range(const Checks& checks, int64_t classes) const {

@@ -1,4 +1,4 @@
-// What the two cross-entropy operators share.
+// What the operators on logits share.
 #pragma once
 
 #include "api/losses.h"
@@ -7,13 +7,20 @@
 
 namespace fused_ops {
 
+struct LossOptions {
+  int64_t ignore_index;
+  double label_smoothing;
+  std::optional<double> softcap;
+  double z_loss;
+  std::optional<double> temperature = {};  // Only log-probabilities have one.
+};
+
 // A loss's checked options and targets.
 class Targets {
  public:
   // `model` has a row for each target.
   Targets(const Checks& checks, Tensor target, const char* model_name, const Tensor& model,
-          int64_t ignore_index, double label_smoothing, std::optional<double> softcap,
-          double z_loss);
+          const LossOptions& options);
 
   // On the CPU, where looking costs no wait. A GPU's kernels give NaN instead.
   void check_range(const Checks& checks, int64_t classes) const;

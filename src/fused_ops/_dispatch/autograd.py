@@ -10,6 +10,7 @@ from fused_ops._dispatch.operator import Call, Operator
 from fused_ops._dispatch.recording import recorder
 from fused_ops._dispatch.tensor_options import refuse_trained
 from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.errors import raise_as_torch_would
 from fused_ops._runtime.torch_private import (
     any_requires_grad,
     below_autograd,
@@ -49,8 +50,7 @@ class Autograd:
                         return rules[type(arg)](*args)
                 return record(*args)
             except RuntimeError as error:
-                _raise_failed_check(error)
-                raise
+                raise_as_torch_would(error)
 
         return kernel
 
@@ -59,10 +59,13 @@ class Autograd:
         record, run, records_unobserved = self._record, self._run, private.records_unobserved
 
         def call(*args: Any) -> Any:
-            if is_grad_enabled() and any_requires_grad(*args):
-                return record(*args) if records_unobserved() else otherwise(*args)
-            with below_autograd():
-                return run(*args)
+            try:
+                if is_grad_enabled() and any_requires_grad(*args):
+                    return record(*args) if records_unobserved() else otherwise(*args)
+                with below_autograd():
+                    return run(*args)
+            except RuntimeError as error:
+                raise_as_torch_would(error)
 
         return call
 
@@ -100,13 +103,6 @@ class Autograd:
                 return otherwise(*args)
             except (AttributeError, RuntimeError, TypeError) as error:
                 operator.check_types(*args)  # Only now, since it takes microseconds.
-                _raise_failed_check(error)
-                raise
+                raise_as_torch_would(error)
 
         return call
-
-
-def _raise_failed_check(error: Exception) -> None:
-    """torch 2.16 no longer turns the failed checks of csrc/ops into ValueErrors."""
-    if isinstance(error, RuntimeError) and str(error).startswith("fused_ops."):
-        raise ValueError(str(error)) from None

@@ -161,8 +161,9 @@ def differentiate(
         # Fresh views keep the gradients apart where one argument was computed from another.
         inputs = {name: x.view_as(x) for name, x in arguments.items() if getattr(needs, name)}
         results = as_tuple(formula(*(arguments | inputs).values()))
-        pairs = [(r, g) for r, g in zip(results, as_tuple(grad), strict=True) if r.requires_grad]
-        outputs, grads = zip(*pairs, strict=True)
+        pairs = zip(results, as_tuple(grad), strict=True)
+        used = [(result, g) for result, g in pairs if result.requires_grad and g is not None]
+        outputs, grads = zip(*used, strict=True)
         found = torch.autograd.grad(outputs, [*inputs.values()], grads, create_graph=create_graph)
     return dict(zip(inputs, found, strict=True))
 

@@ -14,6 +14,7 @@ from torch import Tensor, is_grad_enabled
 
 from fused_ops._dispatch.operator import Call, Named, Operator
 from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.errors import raise_as_torch_would
 from fused_ops._runtime.library import has_kernels, warn_if_built_without
 from fused_ops._runtime.torch_private import (
     below_autograd,
@@ -110,8 +111,9 @@ def passes_of(operator: Operator, kernel: Call) -> tuple[Call, Call]:
         is_plain = True
         if keeps and (grads[0] is None or count > 1 or [*map(type, grads[1:])] != no_further_grads):
             is_plain = all(grad is None for grad in grads[count:])
-            grads = (*private.with_zeros(ctx, grads, count), *grads[count:])
-            first = grads[0]
+            if not takes_missing_grads:
+                grads = (*private.with_zeros(ctx, grads, count), *grads[count:])
+                first = grads[0]
         is_plain = is_plain and not (
             is_grad_enabled()
             or in_func_transform()
@@ -124,11 +126,14 @@ def passes_of(operator: Operator, kernel: Call) -> tuple[Call, Call]:
             method, grad = operator.backward, first if count == 1 else grads[:count]
         else:
             method, grad = operator.differentiable_backward, first if len(grads) == 1 else grads
-        if is_any_autocast_enabled():  # The forward has settled the dtypes.
-            with private.without_autocast():
+        try:
+            if is_any_autocast_enabled():  # The forward has settled the dtypes.
+                with private.without_autocast():
+                    found = method(needs, grad, *args)
+            else:
                 found = method(needs, grad, *args)
-        else:
-            found = method(needs, grad, *args)
+        except RuntimeError as error:
+            raise_as_torch_would(error)
         return tuple(map(found.get, wanted))  # type: ignore[arg-type]
 
     return forward, backward

@@ -11,6 +11,7 @@ from fused_ops._dispatch import autocast, export, tensor_options
 from fused_ops._dispatch.autograd import Autograd
 from fused_ops._dispatch.operator import OPERATORS, Operator, as_tuple, map_results, on_meta
 from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.errors import raise_as_torch_would
 from fused_ops._runtime.late_imports import after_import
 from fused_ops._runtime.library import LIBRARY, warn_if_built_without
 
@@ -53,6 +54,7 @@ def register_private(
 ) -> Callable[..., Any]:
     """For helper operators, which only run on our kernels and are never differentiated."""
     torch.library.register_fake(f"fused_ops::{name}", fake, lib=LIBRARY)
+    private.customise_calls(private.overload(name), raise_as_torch_would)
     if flops:
         count_flops(name, flops)
     return private.operator(name)
@@ -118,6 +120,8 @@ def _connect(operator: Operator) -> None:
 
     AUTOGRADS[operator] = Autograd(operator)
     private.tag_as_pt2_compliant(op)
+    # Compiled graphs and `inference_mode` reach the library without passing our Python kernels.
+    private.customise_calls(op, raise_as_torch_would)
     torch.library.register_fake(op, operator.with_defaults(operator.checked_fake), lib=LIBRARY)
     if operator.batched:
         torch.library.register_vmap(op, partial(_batched, operator), lib=LIBRARY)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fused_ops._dispatch.operator import OPERATORS, Operator
 from fused_ops._runtime import torch_private as private
+from fused_ops._runtime.errors import raise_as_torch_would
 
 
 def is_more_than_a_number(option: object) -> bool:
@@ -41,5 +42,5 @@ def guard_packet(operator: Operator) -> None:
         is_jagged = operator.name == "rms_norm" and args and getattr(args[0], "is_nested", False)
         return operator.overload if is_jagged else None
 
-    if floats:
-        private.choose_overloads(getattr(torch.ops.fused_ops, operator.name), overload_for)
+    packet = getattr(torch.ops.fused_ops, operator.name)
+    private.customise_calls(packet, raise_as_torch_would, overload_for if floats else None)

@@ -176,13 +176,20 @@ def operator(full_name: str) -> Callable[..., Any]:
     return call
 
 
-def choose_overloads(packet: Any, choose: Callable[..., Overload | None]) -> None:
-    """Its calls first ask `choose(args, kwargs)`. None leaves the choice to PyTorch."""
+def customise_calls(
+    op: Any,
+    on_error: Callable[[RuntimeError], Any],
+    choose: Callable[..., Overload | None] | None = None,
+) -> None:
+    """Of a packet or an overload. `choose(args, kwargs)` may give an overload to call instead."""
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (choose(args, kwargs) or self._op)(*args, **kwargs)
+        try:
+            return ((choose and choose(args, kwargs)) or self._op)(*args, **kwargs)
+        except RuntimeError as error:
+            on_error(error)
 
-    packet.__class__ = type(type(packet).__name__, (type(packet),), {"__call__": call})
+    op.__class__ = type(type(op).__name__, (type(op),), {"__call__": call})
 
 
 def fast_apply(function: Any) -> Callable[..., Any]:
@@ -362,3 +369,22 @@ def parameter(module: torch.nn.Module, name: str) -> Any:
     """`getattr`, which would look through the module's classes first, and take twice as long."""
     is_listed = name in module._parameters and name not in module.__dict__
     return module._parameters[name] if is_listed else getattr(module, name)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [hook for name in _HOOKS for hook in vars(module)[name].values()]
+
+
+def call_with_forward(module: torch.nn.Module, forward: Callable[..., Any], *args: Any) -> Any:
+    """Runs its forward hooks around another function. The module itself stays as it is."""
+    for key, hook in module._forward_pre_hooks.items():
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, _ = hook(module, args, {}) or (args, None)
+        elif (changed := hook(module, args)) is not None:
+            args = changed if type(changed) is tuple else (changed,)
+    result = forward(*args)
+    for key, hook in module._forward_hooks.items():
+        no_kwargs: list[Any] = [{}] if key in module._forward_hooks_with_kwargs else []
+        changed = hook(module, args, *no_kwargs, result)
+        result = result if changed is None else changed
+    return result

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +14,13 @@ from torch.autograd.profiler import record_function
 from fused_ops._dispatch.checks import Checks, widened
 from fused_ops._dispatch.observer import Observer
 from fused_ops._runtime.overrides import is_overridden
-from fused_ops.comparison._calls import Call, copy_sharing_weights, take_gradients
+from fused_ops.comparison._calls import Call, take_gradients
+from fused_ops.comparison._copies import ReachesOriginalError, Shield, copy_sharing_weights
 from fused_ops.comparison._result import Comparison, Cost, Difference
-from fused_ops.patching import Fusion, PatchReport, _check_model, patch, unpatch
+from fused_ops.patching import Fusion, PatchReport, patch, unpatch
 from fused_ops.patching._install import PATCH
 from fused_ops.patching._report import explained
+from fused_ops.patching._reporting import report_of
 
 __all__ = ["Comparison", "Cost", "Difference", "compare"]
 
@@ -29,20 +31,29 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
     """Runs `model(*args, **kwargs)` unpatched and patched, with a backward if it has one.
 
     It works on copies that share the weights. The model, its gradients, the arguments and the
-    random generators stay as they are. Autocast and the grad mode are the caller's.
+    random generators stay as they are. Autocast and the grad mode are the caller's. A model that is
+    patched already is measured with that patch.
     """
-    _check_model("compare", model)
+    if not isinstance(model, nn.Module):
+        hint = "Of a pipeline, pass a part such as pipeline.unet"
+        got = type(model).__name__
+        Checks("compare").fail(f"model must be a torch.nn.Module, but got {got}. {hint}", TypeError)
     call = Call(model, args, kwargs)
+    _check_that_copies_stand_alone(call, model)
     plain, fused = _copy(model), _copy(model)
     unpatch(plain)
-    report = patch(fused)
+    modules = dict(fused.named_modules())
+    patches = {name: vars(each)[PATCH] for name, each in modules.items() if PATCH in vars(each)}
+    report = report_of(modules, patches, {}) if patches else patch(fused)
 
     expected, actual = _results(call, plain), _results(call, fused)
     if not expected[0]:
         Checks("compare").fail(
             "the model returned no tensor, in any tuple, list, dict or dataclass"
         )
-    has_backward = any(gradient is not None for gradient in (*expected[1], *actual[1]))
+    if not all(each.options.keep_logits for each in patches.values()):
+        expected[0] = {path: each for path, each in expected[0].items() if path in actual[0]}
+    has_backward = any(each is not None for each in (*expected[1].values(), *actual[1].values()))
     outputs, gradients = map(_largest_difference, actual, expected)
     del expected, actual
 
@@ -70,25 +81,37 @@ def _copy(model: nn.Module) -> nn.Module:
         Checks("compare").fail(f"copy.deepcopy cannot copy the model ({error}). {hint}", TypeError)
 
 
-def _results(call: Call, model: nn.Module) -> tuple[list[Any], list[Any]]:
+def _check_that_copies_stand_alone(call: Call, model: nn.Module) -> None:
+    twin, ((args, kwargs), _) = _copy(model), call.fresh_arguments()
+    try:
+        with call.replayable(), Shield(model, twin):
+            twin(*args, **kwargs)
+    except ReachesOriginalError:
+        cause = "a wrapper or a hook that refers to it, as through a global variable"
+        message = f"a copy of the model would run the original, because of {cause}"
+        Checks("compare").fail(f"{message}. Compare it before adding that", TypeError)
+
+
+def _results(call: Call, model: nn.Module) -> list[dict[Any, Any]]:
     """Outputs and gradients, on the CPU, since the GPU may not have room for two sets."""
     arguments, leaves = call.fresh_arguments()
     with call.replayable():
         outputs = call.run(model, arguments)
     gradients = [*(leaf.grad for leaf in leaves), *take_gradients(model)]
-    return [*map(_dense_on_cpu, outputs)], [*map(_dense_on_cpu, gradients)]
+    results = outputs.items(), enumerate(gradients)
+    return [{key: _dense_on_cpu(tensor) for key, tensor in each} for each in results]
 
 
 def _dense_on_cpu(tensor: Tensor | None) -> Tensor | None:
-    if tensor is None:
+    if tensor is None or tensor.is_meta:
         return None
     return (tensor.values() if tensor.is_nested else tensor).cpu().to_dense()
 
 
-def _largest_difference(actual: Sequence[Any], expected: Sequence[Any]) -> Difference:
-    if len(actual) != len(expected):
+def _largest_difference(actual: Mapping[Any, Any], expected: Mapping[Any, Any]) -> Difference:
+    if actual.keys() != expected.keys():
         return Difference(math.inf, 0)
-    differences = map(_difference, actual, expected)
+    differences = (_difference(actual[key], expected[key]) for key in expected)
     return max(differences, key=lambda each: each.largest, default=Difference(0, 0))
 
 
@@ -150,7 +173,10 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
             return f"ran only {ran}, since {cause}" if is_smaller else None
         if not observer.has_entered(label):  # Its parent's patch may have inlined it.
             parent = _label(fusion.module.rpartition(".")[0])
-            return None if observer.operators(parent) and fusion.module else "not called"
+            is_inlined = fusion.module and observer.operators(parent)
+            if fusion.kind == "loss" and observer.operators():
+                return "not called: a wrapper around it computes the loss in its own way"
+            return None if is_inlined else "not called"
         if is_overridden():
             return "ran their own code, since a global hook or a mode is active"
         if fusion.kind == "loss":

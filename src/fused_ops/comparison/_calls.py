@@ -14,29 +14,19 @@ from torch import Tensor, nn
 from fused_ops._runtime.torch_private import without_autocast
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_by_path(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Tensor]]:
     if isinstance(value, Tensor):
-        yield value
+        yield path, value
     elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_by_path(item, (*path, key))
     elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        yield from tensors_by_path(fields, path)
 
 
-def copy_sharing_weights(model: nn.Module) -> nn.Module:
-    """Its parameters have gradients and hooks of their own, and take no memory."""
-    memo: dict[int, Any] = {}
-    for module in model.modules():  # deepcopy refuses a tensor with a history.
-        kept = tensors_in([*vars(module).values()])
-        memo |= {id(tensor): tensor.detach().clone() for tensor in kept if tensor.grad_fn}
-    for parameter in model.parameters():
-        if type(parameter) is nn.Parameter:
-            memo[id(parameter)] = twin = nn.Parameter(parameter.detach(), parameter.requires_grad)
-            vars(twin).update(vars(parameter))
-        elif not parameter.requires_grad:  # Such as a quantised one. deepcopy does the others.
-            memo[id(parameter)] = parameter
-    return copy.deepcopy(model, memo)
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (tensor for _, tensor in tensors_by_path(value))
 
 
 def _is_dense(weight: Tensor) -> bool:
@@ -57,7 +47,9 @@ class Call:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._arguments = args, kwargs
         devices = (t.device for t in (*tensors_in(self._arguments), *model.parameters()))
-        self.device = next((d for d in devices if d.type != "cpu"), torch.device("cpu"))
+        self.device = next(
+            (d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu")
+        )
         self._output_gradients: dict[tuple[Any, ...], Tensor] = {}
         weights = (p.detach() for p in model.parameters() if type(p) is nn.Parameter)
         self._backups = [(w, w.to("cpu", copy=True)) for w in weights if _is_dense(w)]
@@ -83,17 +75,19 @@ class Call:
         memo = {key: leaf.clone() for key, leaf in leaves.items()}
         return copy.deepcopy(self._arguments, memo), [*leaves.values()]
 
-    def run(self, model: nn.Module, arguments: Any) -> list[Tensor]:
-        """Returns the outputs. Where there is a loss, the backward starts from that alone."""
+    def run(self, model: nn.Module, arguments: Any) -> dict[Any, Tensor]:
+        """Returns the outputs by their paths. Any loss is all that the backward starts from."""
         args, kwargs = arguments
-        outputs = [*tensors_in(model(*args, **kwargs))]
-        roots = [output for output in outputs if output.requires_grad and torch.is_grad_enabled()]
+        outputs = dict(tensors_by_path(model(*args, **kwargs)))
+        roots = [
+            each for each in outputs.values() if each.requires_grad and torch.is_grad_enabled()
+        ]
         roots = [root for root in roots if root.dim() == 0] or roots
         if roots:
             with without_autocast():
                 torch.autograd.backward(roots, [*map(self._gradient_for, roots)])
         torch.clear_autocast_cache()  # As the end of a step would.
-        return [output.detach() for output in outputs]
+        return {path: output.detach() for path, output in outputs.items()}
 
     def _gradient_for(self, output: Tensor) -> Tensor:
         """Ones would hide errors, since a norm's outputs have a constant sum."""

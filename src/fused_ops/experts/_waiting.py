@@ -6,14 +6,19 @@ from torch import Tensor
 from fused_ops._runtime import torch_private as private
 
 
-def waits_at_a_cost(pairs: int, weight: Tensor, out_weight: Tensor, bias: Tensor | None) -> bool:
+def waits_at_a_cost(
+    pairs: int, weight: Tensor, out_weight: Tensor, bias: Tensor | None, is_trained: bool
+) -> bool:
     """No graph can hold a wait for the routing, and for a few pairs it takes longest."""
     if torch.compiler.is_compiling():
         is_aligned = out_weight.shape[1] % 8 == 0 and out_weight.shape[2] % 8 == 0
         return not (is_aligned and _has_grouped_products(weight.dtype, weight.device))
-    if pairs > weight.shape[0] and not torch.cuda.is_current_stream_capturing():
+    is_captured = torch.cuda.is_current_stream_capturing()
+    if pairs > weight.shape[0] and not is_captured:
         return False
-    return _path(pairs, weight, out_weight, bias, is_backward=False) == "each"
+    # The kernel for few rows has no backward, which may be captured too.
+    passes = (False, True) if is_captured and is_trained else (False,)
+    return any(_path(pairs, weight, out_weight, bias, each) == "each" for each in passes)
 
 
 def _path(

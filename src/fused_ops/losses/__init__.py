@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.registration import register
+from fused_ops.losses._log_probs import LinearLogProbs
 from fused_ops.losses._operators import CrossEntropy, LinearCrossEntropy
 
-__all__ = ["cross_entropy", "linear_cross_entropy"]
+__all__ = ["cross_entropy", "linear_cross_entropy", "linear_log_probs"]
 
 
 def cross_entropy(
@@ -62,5 +63,27 @@ def linear_cross_entropy(
     )
 
 
+def linear_log_probs(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each row's log-probability of its target, and its entropy, for `F.linear(x, weight, bias)`.
+
+    The logits are capped, and then divided by `temperature`. Both results are float32 (float64 for
+    float64), differentiable, and 0 in an ignored row. It holds at most 1 GiB of logits.
+    """
+    if torch.jit.is_scripting():
+        return torch.ops.fused_ops.linear_log_probs(
+            x, weight, target, bias, ignore_index, temperature, softcap
+        )
+    return _linear_log_probs(x, weight, target, bias, ignore_index, temperature, softcap)
+
+
 _cross_entropy = register(CrossEntropy("cross_entropy"))
 _linear_cross_entropy = register(LinearCrossEntropy("linear_cross_entropy"))
+_linear_log_probs = register(LinearLogProbs("linear_log_probs"))

@@ -1,6 +1,7 @@
-"""The gradients of `linear_cross_entropy`, added up over chunks of rows in at least float32."""
+"""The gradients of a head, added up over chunks of rows in at least float32."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor
 from fused_ops._dispatch.checks import widened
 from fused_ops._dispatch.layout import as_rows
 from fused_ops._dispatch.registration import register_private
-from fused_ops._runtime.library import LIBRARY
 from fused_ops.losses import _kernels as kernels
 from fused_ops.losses._formulas import Options
 
@@ -86,9 +86,17 @@ class Totals:
             torch.addmm(total, left, right, out=total, **self._options)
 
 
+def gain(x: Tensor, z_loss: float = 0.0) -> float:
+    """What the logits' gradient is multiplied by, while the result's own gradient is not known.
+
+    In float16 it keeps small probabilities from underflowing, and leaves room for the z-loss.
+    """
+    return 2.0 ** (10 - math.ceil(math.log2(1 + 512 * z_loss))) if x.dtype == torch.float16 else 1.0
+
+
 def gradients(totals: Sequence[Tensor], factor: Tensor, x: Tensor) -> dict[str, Tensor]:
     """Each needed total times the factor, rounded once."""
-    named = zip(("x", "weight", "bias"), totals, strict=True)
+    named = zip(("x", "weight", "bias"), totals, strict=False)
     found = {name: kernels.scale_rows(t, factor, x.dtype) for name, t in named if t.dim() == 2}
     if "x" in found:
         found["x"] = found["x"].view(x.shape)
@@ -97,27 +105,37 @@ def gradients(totals: Sequence[Tensor], factor: Tensor, x: Tensor) -> dict[str, 
     return found
 
 
-def _run(
-    grad: Tensor, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *rest: Any
-) -> tuple[Tensor, ...]:
-    options, shape = Options(*rest[:-3]), target.shape
+def _terms_and_totals(
+    grads: Sequence[Tensor | None],
+    layer: Sequence[Any],
+    options: Sequence[Any],
+    needs: Sequence[bool],
+) -> tuple[Tensor, list[Tensor]]:
+    """`grads` are those of each row's two terms, and `layer` is x, weight, target and bias."""
+    x, weight, target, bias = layer
     x, target = as_rows(x), target.long().flatten().contiguous()
-    grad = grad.flatten().contiguous() if grad.dim() else grad
-    totals, terms = Totals(x, weight, rest[-3:]), [x.new_empty(2, 0, dtype=widened(x.dtype))]
-    arguments = x, weight, target, bias, options.ignore_index, *options[2:]
-    first = 0
+    grads = [g.flatten().contiguous() if g is not None and g.dim() else g for g in grads]
+    totals, terms = Totals(x, weight, needs), [x.new_empty(2, 0, dtype=widened(x.dtype))]
+    arguments, first = (*grads, x, weight, target, bias, *options), 0
     while first < len(x):
-        own_terms, logits_grad, scales = kernels.chunk_from(grad, first, *arguments)
+        own_terms, logits_grad, scales = kernels.chunk_from(first, *arguments)
         end = first + len(logits_grad)
         totals.add(first, logits_grad, (scales, target[first:end]) if len(scales) else None)
         terms.append(own_terms)
         first = end
         del logits_grad  # Before the next chunk's is made.
-    loss, sums = kernels.reduce_terms(torch.cat(terms, 1), options.reduction)
-    return loss.view(shape) if options.reduction == "none" else loss, sums, *totals.tensors
+    return torch.cat(terms, 1), totals.tensors
 
 
-def _fake(
+def _run_loss(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    layer, options, needs = args[:4], Options(*args[4:-3]), args[-3:]
+    of_chunks = options.ignore_index, *options[2:], None
+    terms, totals = _terms_and_totals((grad, None), layer, of_chunks, needs)
+    loss, sums = kernels.reduce_terms(terms, options.reduction)
+    return loss.view(layer[2].shape) if options.reduction == "none" else loss, sums, *totals
+
+
+def _fake_loss(
     grad: Tensor, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
     reduction, dtype = Options(*rest[:-3]).reduction, widened(x.dtype)
@@ -126,19 +144,54 @@ def _fake(
     return loss, sums, *_empty_totals(x, weight, rest[-3:])
 
 
-def _flops(grad: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> int:
+def _run_log_probs(grad: Tensor, entropy_grad: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
+    layer, (ignore_index, temperature, softcap), needs = args[:4], args[4:-3], args[-3:]
+    of_chunks = ignore_index, 0.0, softcap, 0.0, temperature
+    terms, totals = _terms_and_totals((grad, entropy_grad), layer, of_chunks, needs)
+    return *(term.view(layer[2].shape).clone() for term in terms), *totals
+
+
+def _fake_log_probs(
+    grad: Tensor, entropy_grad: Tensor | None, x: Tensor, weight: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    terms = (x.new_empty(x.shape[:-1], dtype=widened(x.dtype)) for _ in range(2))
+    return *terms, *_empty_totals(x, weight, rest[-3:])
+
+
+def _flops(x: Tensor, weight: Tensor, *rest: Any) -> int:
     needs_x, needs_weight, _ = rest[-3:]
     return int(2 * x.numel() * weight.shape[0] * (1 + needs_x + needs_weight))
 
 
-# One node in a graph, so that the number of rows may be dynamic.
 _DEFINITIONS = torch.library.Library("fused_ops", "FRAGMENT")
-_DEFINITIONS.define(
-    "_linear_cross_entropy_totals(Tensor grad, Tensor x, Tensor weight, Tensor target, "
-    "Tensor? bias, int ignore_index, str reduction, float label_smoothing, float? softcap, "
-    "float z_loss, bool needs_x, bool needs_weight, bool needs_bias) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+
+
+def _define(
+    name: str, grads: str, options: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Each is one node in a graph, so that the number of rows may be dynamic."""
+    _DEFINITIONS.define(
+        f"{name}({grads}, Tensor x, Tensor weight, Tensor target, Tensor? bias, int ignore_index, "
+        f"{options}, bool needs_x, bool needs_weight, bool needs_bias) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    )
+    _DEFINITIONS.impl(name, run, "CompositeExplicitAutograd")
+    return register_private(name, fake, lambda *args: _flops(*args[grads.count("Tensor") :]))
+
+
+loss_and_totals = _define(
+    "_linear_cross_entropy_totals",
+    "Tensor grad",
+    "str reduction, float label_smoothing, float? softcap, float z_loss",
+    _run_loss,
+    _fake_loss,
 )
-LIBRARY.impl("_linear_cross_entropy_totals", _run, "CompositeExplicitAutograd")
-loss_and_totals = register_private("_linear_cross_entropy_totals", _fake, _flops)
 """The loss, a mean's sums, and `Totals` where `grad` is the gradient of every row's loss."""
+log_probs_and_totals = _define(
+    "_linear_log_probs_totals",
+    "Tensor grad, Tensor? entropy_grad",
+    "float temperature, float? softcap",
+    _run_log_probs,
+    _fake_log_probs,
+)
+"""Both results, and `Totals` for these gradients of them."""

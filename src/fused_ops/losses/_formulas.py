@@ -1,4 +1,4 @@
-"""Cross-entropy in plain PyTorch, by way of a summary of each row, as in csrc/math/losses.h."""
+"""The losses in plain PyTorch. Cross-entropy sums up each row first, as csrc/math/losses.h does."""
 
 import math
 from typing import NamedTuple
@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.checks import Checks, widened
+
+
+def check_softcap(checks: Checks, softcap: float | None) -> None:
+    if softcap is not None and not 1e-18 <= softcap <= 1e18:
+        checks.fail(f"softcap must be in [1e-18, 1e18], but got {softcap:g}")
 
 
 class Options(NamedTuple):
@@ -20,8 +25,7 @@ class Options(NamedTuple):
         checks.choice("reduction", self.reduction, ("none", "mean", "sum"))
         if not 0 <= self.label_smoothing <= 1:
             checks.fail(f"label_smoothing must be in [0, 1], but got {self.label_smoothing:g}")
-        if self.softcap is not None and not 1e-18 <= self.softcap <= 1e18:
-            checks.fail(f"softcap must be in [1e-18, 1e18], but got {self.softcap:g}")
+        check_softcap(checks, self.softcap)
         if not 0 <= self.z_loss < math.inf:
             checks.fail(f"z_loss must be finite and not negative, but got {self.z_loss:g}")
 
@@ -83,3 +87,14 @@ def mean(total: Tensor, count: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, target: Tensor, options: Options) -> Tensor:
     return loss(summarize(logits, target, options.softcap), target, logits.shape[-1], options)
+
+
+def log_probs(
+    logits: Tensor, target: Tensor, ignore_index: int, temperature: float, softcap: float | None
+) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities, and the entropies."""
+    every = (capped(logits, softcap) / temperature).log_softmax(-1)
+    entropy = -(every.exp() * every.clamp(min=torch.finfo(every.dtype).min)).sum(-1)
+    counts, is_valid = target != ignore_index, is_class(target, logits.shape[-1])
+    terms = (torch.where(is_valid, term, math.nan) for term in (picked(every, target), entropy))
+    return torch.where(counts, next(terms), 0.0), torch.where(counts, next(terms), 0.0)

@@ -20,7 +20,7 @@ loss_and_slopes = private.operator("_cross_entropy_training")
 logits_gradient = register_private("_cross_entropy_backward", _backward_fake)
 scale_rows = register_private("_scale_rows", _scale_rows_fake)
 
-# These run only inside `_linear_cross_entropy_totals`, so no graph has them.
-chunk_from = private.operator("_linear_cross_entropy_chunk")
+# These run only inside the operators of _chunks.py, so no graph has them.
+chunk_from = private.operator("_head_chunk")
 reduce_terms = private.operator("_reduce_loss_terms")
 restore_target_terms = private.operator("_restore_target_terms")

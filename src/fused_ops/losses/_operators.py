@@ -16,7 +16,7 @@ from fused_ops._dispatch.sharding import Rule
 from fused_ops._runtime.torch_private import below_autograd
 from fused_ops.losses import _formulas as formulas
 from fused_ops.losses import _sharded as sharded
-from fused_ops.losses._chunks import gradients, loss_and_totals
+from fused_ops.losses._chunks import gain, gradients, loss_and_totals
 from fused_ops.losses._formulas import Options
 from fused_ops.losses._kernels import logits_gradient
 
@@ -117,15 +117,26 @@ class CrossEntropy(Operator):
 
 
 def _gain(x: Tensor, options: Options) -> float:
-    """What the logits' gradient is multiplied by, while the loss's own gradient is not known.
+    """It also makes the target's term about a power of two, which rounds well."""
+    return gain(x, options.z_loss) / max(1 - options.label_smoothing, 0.5)
 
-    It makes the target's term about a power of two, which rounds well. In float16 it also keeps
-    small probabilities from underflowing, and leaves room for the z-loss.
-    """
-    exponent = (
-        10 - math.ceil(math.log2(1 + 512 * options.z_loss)) if x.dtype == torch.float16 else 0
-    )
-    return 2.0**exponent / max(1 - options.label_smoothing, 0.5)
+
+def check_head(checks: Checks, x: Tensor, weight: Tensor, target: Tensor, bias: Bias) -> None:
+    checks.rows("x", x)
+    checks.layer("", x, x.shape[-1], weight, bias)
+    _check_target(checks, target, "x", x)
+    classes = weight.shape[0]
+    if is_known_true(classes < 1) or is_known_true(classes > WIDEST_ROW):
+        checks.fail(f"weight must have from 1 to {WIDEST_ROW} rows, but got {classes}")
+
+
+def logits_by_example(in_dims: Named, x: Tensor, weight: Tensor, bias: Bias) -> Tensor:
+    """Under vmap over the parameters. `x` has the batch first."""
+    rows = x.reshape(len(x), math.prod(x.shape[1:-1]), x.shape[-1])
+    logits = rows @ batch_first(weight, in_dims.weight, len(x)).mT
+    if bias is not None:
+        logits = logits + batch_first(bias, in_dims.bias, len(x)).unsqueeze(1)
+    return logits.view(*x.shape[:-1], logits.shape[-1])
 
 
 class LinearCrossEntropy(Operator):
@@ -151,13 +162,8 @@ class LinearCrossEntropy(Operator):
     )
 
     def check(self, x: Tensor, weight: Tensor, target: Tensor, bias: Bias, *options: Any) -> None:
-        self.checks.rows("x", x)
-        self.checks.layer("", x, x.shape[-1], weight, bias)
+        check_head(self.checks, x, weight, target, bias)
         Options(*options).check(self.checks)
-        _check_target(self.checks, target, "x", x)
-        classes = weight.shape[0]
-        if is_known_true(classes < 1) or is_known_true(classes > WIDEST_ROW):
-            self.checks.fail(f"weight must have from 1 to {WIDEST_ROW} rows, but got {classes}")
 
     def fake(self, x: Tensor, weight: Tensor, target: Tensor, bias: Bias, *options: Any) -> Tensor:
         return _empty_loss(x, Options(*options))
@@ -179,9 +185,9 @@ class LinearCrossEntropy(Operator):
             with below_autograd():
                 loss = self.overload(x, weight, target, bias, *options)
             return loss, *(loss.new_empty(0) for _ in self.intermediates)
-        gain = x.new_full((), _gain(x, options), dtype=widened(x.dtype))
+        unit = x.new_full((), _gain(x, options), dtype=widened(x.dtype))
         wanted = needs.x, needs.weight, needs.bias
-        return tuple(loss_and_totals(gain, x, weight, target, bias, *options, *wanted))
+        return tuple(loss_and_totals(unit, x, weight, target, bias, *options, *wanted))
 
     def backward(
         self,
@@ -210,11 +216,7 @@ class LinearCrossEntropy(Operator):
         if in_dims.weight is None and in_dims.bias is None:
             losses = self.overload(x, weight, target, bias, *each_row)
         else:
-            rows = x.reshape(size, math.prod(target.shape[1:]), x.shape[-1])
-            logits = rows @ batch_first(weight, in_dims.weight, size).mT
-            if bias is not None:
-                logits = logits + batch_first(bias, in_dims.bias, size).unsqueeze(1)
-            logits = logits.view(*target.shape, logits.shape[-1])
+            logits = logits_by_example(in_dims, x, weight, bias)
             losses = torch.ops.fused_ops.cross_entropy(logits, target, *each_row)
         return _reduced_by_example(losses, target, options)
 

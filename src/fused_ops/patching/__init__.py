@@ -1,22 +1,36 @@
 """Rewrites parts of a model that someone else wrote. docs/architecture.md has the design."""
 
 import inspect
+import warnings
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import nn
 
 from fused_ops._dispatch.checks import Checks
 from fused_ops.patching._install import PATCH, base_of, give_subclass, install, uninstall
+from fused_ops.patching._integrations.pipelines import named_modules
 from fused_ops.patching._report import Fusion, PatchReport, Refusal
-from fused_ops.patching._rewriting.findings import KINDS, NOTHING_FOUND, resembles
+from fused_ops.patching._reporting import ancestors, report_of
+from fused_ops.patching._rewriting.expectations import resembles
+from fused_ops.patching._rewriting.findings import KINDS
 from fused_ops.patching._rewriting.logits import only_passes_on
-from fused_ops.patching._rewriting.module import Rewriter
+from fused_ops.patching._rewriting.module import Options, Rewriter
 
 __all__ = ["Fusion", "PatchReport", "Refusal", "patch", "unpatch"]
 
+_NO_HEAD = (
+    "no module has both a known head and a cross-entropy of its own, so any logits are built. "
+    "Name the output layer with head="
+)
+
 
 def patch(
-    model: nn.Module, *, only: str | Iterable[str] | None = None, keep_logits: bool = True
+    model: Any,
+    *,
+    only: str | Iterable[str] | None = None,
+    keep_logits: bool = True,
+    head: str | None = None,
 ) -> PatchReport:
     """Makes a model's gated blocks, experts, norms, rotary embeddings and loss use our operators.
 
@@ -24,26 +38,32 @@ def patch(
     Parameters, state dict keys and hooks stay as they are. Patching again is harmless.
 
     Args:
-        model: Any module.
+        model: Any module, or a pipeline of diffusers or transformers.
         only: The kinds of fusion to apply, by default all. They are "gate", "norm", "rotary",
             "loss" and "experts".
         keep_logits: If False, a language model that is called with labels in training mode never
             builds its logits, and returns None in their place.
+        head: The name of the output layer, as in `named_modules()`, if the model does not say it.
     """
-    _check_model("patch", model)
-    kinds = list(KINDS if only is None else [only] if isinstance(only, str) else only)
+    modules, rewriter = named_modules("patch", model), Rewriter()
+    kinds = tuple(KINDS if only is None else [only] if isinstance(only, str) else only)
     for kind in kinds:
         Checks("patch").choice("only", kind, KINDS)
     if not isinstance(keep_logits, bool):
         Checks("patch").fail(f"keep_logits must be a bool, but got {keep_logits!r}", TypeError)
     if not keep_logits and "loss" not in kinds:
         Checks("patch").fail("keep_logits=False needs 'loss' among the kinds in only")
+    if head is not None and not (isinstance(head, str) and head and head in modules):
+        Checks("patch").fail(f"head must name a module inside the model, but got {head!r}")
 
-    modules, rewriter = dict(model.named_modules()), Rewriter()
-    readers = {} if keep_logits else _readers_of_logits(modules)
+    heads = dict(ancestors(head or ""))
+    language_models = [name for name in modules if _has_loss(modules[name], heads.get(name))]
+    readers = {} if keep_logits else _readers_of_logits(modules, language_models)
     # Children come first, since a parent's guards name their classes.
     patches = {
-        name: install(module, rewriter, kinds, keep_logits or name in readers)
+        name: install(
+            module, rewriter, Options(kinds, keep_logits or name in readers, heads.get(name))
+        )
         for name, module in reversed(modules.items())
     }
     # A search for all modules of one class must find those without a patch too.
@@ -52,49 +72,28 @@ def patch(
         if base_of(module) in classes:
             give_subclass(module)
 
-    report = PatchReport()
-    for name, module in modules.items():
-        found = patches[name].findings
-        if patches[name].methods:
-            report.sources[name] = "\n".join(found.sources)
-        for kind in patches[name].kinds:
-            reason = (kind == "loss" and readers.get(name)) or found.reasons.get(kind)
-            if kind in found.operators:
-                current = ", ".join(found.current.get(kind, ())) or None
-                report.fusions.append(Fusion(kind, name, current, ", ".join(found.operators[kind])))
-            elif (kind != "gate" or reason or found.multiplies) and _resembles(module, kind):
-                reason = reason or NOTHING_FOUND[kind]
-            else:
-                continue
-            report.refusals += [Refusal(kind, name, reason)] if reason else []
+    report = report_of(modules, patches, readers)
+    if not (keep_logits or language_models):
+        report.refusals.append(Refusal("loss", "", _NO_HEAD))
+        warnings.warn(f"fused_ops.patch: {_NO_HEAD}", stacklevel=2)
     return report
 
 
-def _resembles(module: nn.Module, kind: str) -> bool:
-    return resembles(module, inspect.getattr_static(base_of(module), "forward"), kind)
+def _has_loss(module: nn.Module, head: str | None) -> bool:
+    return resembles(module, inspect.getattr_static(base_of(module), "forward"), "loss", head)
 
 
-def _readers_of_logits(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+def _readers_of_logits(modules: Mapping[str, nn.Module], names: Iterable[str]) -> dict[str, str]:
     """For each language model whose result an outer module may read, why it keeps its logits."""
-    reasons = {}
-    for name in (name for name, module in modules.items() if name and _resembles(module, "loss")):
-        path = name.split(".")
-        for depth in range(len(path)):
-            if not only_passes_on(outer := modules[".".join(path[:depth])], path[depth:]):
-                reader = type(outer).__name__
-                reasons[name] = f"{reader} may read its result, so it keeps its logits"
-    return reasons
+    return {
+        name: f"{type(modules[outer]).__name__} may read its result, so it keeps its logits"
+        for name in names
+        for outer, path in ancestors(name)
+        if outer in modules and not only_passes_on(modules[outer], path.split("."))
+    }
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Gives every patched block its own code back."""
-    _check_model("unpatch", model)
-    for module in model.modules():
+    for module in named_modules("unpatch", model).values():
         uninstall(module)
-
-
-def _check_model(function: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        got = type(model).__name__
-        hint = "Of a pipeline, pass a part such as pipeline.unet"
-        Checks(function).fail(f"model must be a torch.nn.Module, but got {got}. {hint}", TypeError)

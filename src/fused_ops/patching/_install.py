@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fused_ops._runtime.torch_private import without_modes
-from fused_ops.patching._rewriting.module import Patch, Rewriter
+from fused_ops.patching._rewriting.module import Options, Patch, Rewriter
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import function_from
 from fused_ops.patching._tracing.calls import BASE
@@ -48,16 +48,14 @@ def base_of(module: nn.Module) -> Any:
     return getattr(ours, BASE) if ours else parametrize.type_before_parametrizations(module)
 
 
-def install(
-    module: nn.Module, rewriter: Rewriter, kinds: Sequence[str], keep_logits: bool
-) -> Patch:
+def install(module: nn.Module, rewriter: Rewriter, options: Options) -> Patch:
     """With these kinds and those that it has already."""
     base = base_of(module)
     if before := vars(module).pop(PATCH, None):
-        keep_logits = keep_logits if "loss" in kinds else before.keep_logits
-        kinds = list(dict.fromkeys([*before.kinds, *kinds]))
+        kinds = tuple(dict.fromkeys([*before.options.kinds, *options.kinds]))
+        options = (options if "loss" in options.kinds else before.options)._replace(kinds=kinds)
     with without_modes():
-        patch = rewriter.patch_for(module, base, kinds, keep_logits)
+        patch = rewriter.patch_for(module, base, options)
     replaced = [name for name in patch.methods if not _is_reached(module, base, name)]
     patch = patch.without(replaced, "its {} has been replaced")
     try:
@@ -82,7 +80,7 @@ def uninstall(module: nn.Module) -> None:
         _change_class(module, cls, getattr(cls, BASE))
 
 
-def restore(base: type, kinds: Sequence[str] = ("gate",), keep_logits: bool = True) -> Any:
+def restore(base: type, kinds: Sequence[str] = ("gate",), *others: Any) -> Any:
     """Starts a copy of a patched module. Pickles name this function, so it must stay here.
 
     They hold no generated code: the module is traced again once it has its state.
@@ -93,7 +91,7 @@ def restore(base: type, kinds: Sequence[str] = ("gate",), keep_logits: bool = Tr
         del vars(module)["__setstate__"]
         module.__setstate__(state)
         if not vars(module).get(PATCH):  # A deep copy shares its original's.
-            install(module, Rewriter(), kinds, keep_logits)
+            install(module, Rewriter(), Options(tuple(kinds), *others))
         if PATCH in vars(module) or not kinds:
             give_subclass(module)
 
@@ -108,7 +106,7 @@ def _subclass_of(base: Any) -> type:
 
     def reduce(module: nn.Module, protocol: int) -> Any:
         parts, patch = super(cls, module).__reduce_ex__(protocol), vars(module).get(PATCH)
-        start = restore, (base, patch.kinds, patch.keep_logits) if patch else (base, ())
+        start = restore, (base, *patch.options) if patch else (base, ())
         return (*start, *parts[2:]) if type(module) is cls else parts
 
     def inherited(module: nn.Module, name: str) -> Any:

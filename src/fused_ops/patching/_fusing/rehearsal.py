@@ -141,8 +141,6 @@ def _adapted(
     if before is None or any(each.requires_grad != is_trained for each in expected):
         return None
     if is_trained:
-        if any(rehearsal.exposed_results[len(expected) - len(operator.saved_results) :]):
-            return None
         for index, (name, arg) in enumerate(zip(operator.schema.names, args, strict=True)):
             is_saved = name in operator.saves(needs) and arg is not None and index not in before
             if is_saved and _memory(arg) in writable:
@@ -160,6 +158,9 @@ def _adapted(
             after[index] = functools.partial(_contiguous, dtype=wanted.dtype)
         elif got.dtype != wanted.dtype:
             after[index] = methodcaller("to", wanted.dtype)
+        elif is_trained and rehearsal.exposed_results[index]:
+            is_saved = index >= len(expected) - len(operator.saved_results)
+            after.update({index: Tensor.clone} if is_saved else {})
     return _around(functools.partial(ours, _around(call, before, {})), {}, after)
 
 

@@ -99,7 +99,7 @@ def _traced_gate(
     """Of an `_apply_gate` that does nothing but `glu`. The function says whether it still does."""
     method = inspect.getattr_static(base, "_apply_gate")
     receiver, packed = parameters_of(method.__code__)[:2]
-    trace = Trace(method, Names(method), findings.options, drops_logits=False)
+    trace = Trace(method, Names(method), findings.options, dropping=None)
     variables = method.__code__.co_varnames
     tracer = Tracer(Calls(trace, Integrations(), ()), variables, {receiver: module})
     trace.guard(f"{trace.source(base)}._apply_gate is {trace.source(method)}")
@@ -171,6 +171,10 @@ def _parameters(module: Any) -> list[Any]:
     return [*weights, *(biases or (None, None))]
 
 
+def _is_trained(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def _operands(module: nn.Module, x: Any, index: Any, scores: Any) -> list[Any]:
     if private.tracing_state() or not (is_floating(x) and is_floating(scores)):
         return []
@@ -178,11 +182,16 @@ def _operands(module: nn.Module, x: Any, index: Any, scores: Any) -> list[Any]:
         return []
     if x.dim() != 2 or index.dim() != 2 or index.shape != scores.shape or len(index) != len(x):
         return []
+    # A selective checkpoint can keep a product's result only if PyTorch computes it.
+    if not torch.compiler.is_dynamo_compiling() and private.is_recomputation_selective():
+        return []
     found = _parameters(module)
     if not found or not x.device == index.device == scores.device == found[0].device:
         return []
     # transformers can do without the wait, by copying weights.
-    return [] if x.is_cuda and waits_at_a_cost(index.numel(), *found[:3]) else found
+    is_trained = _is_trained(x, scores, *found)
+    waits = x.is_cuda and waits_at_a_cost(index.numel(), found[0], found[1], found[2], is_trained)
+    return [] if waits else found
 
 
 def _run(

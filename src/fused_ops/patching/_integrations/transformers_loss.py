@@ -122,11 +122,11 @@ def getter(trace: Trace, owner: Step, name: str) -> Any:
 
 def callee(trace: Trace, step: Step) -> Any:
     """A compiled loss widens no logits, so only a fusion that never builds them gains on it."""
-    function = uncompiled(step.example) if trace.drops_logits else step.example
+    function = uncompiled(step.example) if trace.dropping else step.example
     is_theirs = type(function) is FunctionType and function.__globals__.get("__name__") == _HOME
     if step.target != "loss_function" and not is_theirs:
         return None
-    found = f"{trace.source(uncompiled)}({step.path})" if trace.drops_logits else step.path
+    found = f"{trace.source(uncompiled)}({step.path})" if trace.dropping else step.path
     if is_theirs:
         parts = _with_helpers(function)
         if ours := _our_version(*(each for part in parts for each in (part, part.__code__))):
@@ -137,7 +137,7 @@ def callee(trace: Trace, step: Step) -> Any:
             for part in parts:
                 trace.check_code(part)
             return trace.constant(ours)
-    if trace.drops_logits and type(function) is FunctionType:
+    if trace.dropping and type(function) is FunctionType:
         trace.guard(f"{found} is {trace.source(function)}")
         return trace.constant(function)
     return None

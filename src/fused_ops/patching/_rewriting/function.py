@@ -13,24 +13,27 @@ from typing import Any
 from fused_ops._runtime.decisions import decider
 from fused_ops._runtime.overrides import is_overridden, runs_eagerly
 from fused_ops.patching._fusing.match import Fused
-from fused_ops.patching._integrations import hub_kernels, transformers_loss
+from fused_ops.patching._integrations import head_layers, hub_kernels, sharding, transformers_loss
 from fused_ops.patching._rewriting import spans
-from fused_ops.patching._rewriting.findings import Findings, may_hold_a_pattern
+from fused_ops.patching._rewriting.expectations import may_hold_a_pattern
+from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._rewriting.logits import DroppedLogits
 from fused_ops.patching._syntax import source
 from fused_ops.patching._syntax.cutting import Cutter, joined, names_in
-from fused_ops.patching._syntax.errors import UnsupportedError
+from fused_ops.patching._syntax.errors import Line, UnsupportedError
 from fused_ops.patching._syntax.names import Names
 from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses, uses_after_each
 from fused_ops.patching._tracing.calls import DROPOUT, OMITTED, Calls, Integrations
-from fused_ops.patching._tracing.trace import Trace
+from fused_ops.patching._tracing.trace import Dropping, Trace
 from fused_ops.patching._tracing.tracer import Tracer
 
 INTEGRATIONS = Integrations(
     attributes=[transformers_loss.attribute],
     callees=[hub_kernels.callee, transformers_loss.callee],
     getters=[transformers_loss.getter],
+    children=[head_layers.child],
+    is_plain_without_parameters=sharding.is_plain,
 )
 _DEEPEST = 3  # Of helpers that call helpers.
 
@@ -48,7 +51,7 @@ class _Place:
     """All that may run afterwards. None inside a loop."""
     may_be_caught: bool = False
     """Then code that runs after an error sees the variables as each statement left them."""
-    drops_logits: bool = False
+    dropping: Dropping | None = None
     distrusted: frozenset[int] | None = frozenset()
     """The ids of the children that are called rather than inlined. With None, nothing is fused."""
     is_first: bool = True
@@ -70,19 +73,22 @@ class FunctionRewriter:
         self._decide, self._run = self._names.variable("decide"), self._names.variable("fused")
         self._logits: DroppedLogits | None = None
         for node in filter(_reaches_variables, ast.walk(self._tree)):
-            raise UnsupportedError(f"it has `{ast.unparse(node)}`, which reaches its variables")
+            raise UnsupportedError(f"it reaches its own variables ({Line.of(function, node)})")
 
     def rewrite(
-        self, examples: Mapping[str, Any], drops_logits: bool = False, within: _Place | None = None
+        self,
+        examples: Mapping[str, Any],
+        dropping: Dropping | None = None,
+        within: _Place | None = None,
     ) -> FunctionType | None:
         """None if nothing is fused. `within` is the place of the call, for a helper."""
         function, names = self._function, self._names
         captured = frozenset(function.__code__.co_cellvars)
         place = _Place(examples, self._parameters, always=Uses(captured, captured))
-        place = replace(place, uses=place.always, drops_logits=drops_logits)
+        place = replace(place, uses=place.always, dropping=dropping)
         if within:
             place = replace(place, is_first=within.is_first, is_current=within.is_current)
-        self._logits = DroppedLogits(self._parameters[0], names) if drops_logits else None
+        self._logits = dropping and DroppedLogits(self._parameters[0], dropping.labels, names)
         original = self._tree.body[bool(ast.get_docstring(self._tree)) :]
         body = self._block(original, place)
         if self._logits:
@@ -100,14 +106,13 @@ class FunctionRewriter:
             alone = replace(place, later=None)
             return [new for each in statements for new in self._block([each], alone)]
         instructions = [part for each in statements for part in self._cutter.cut(each)]
-        self._findings.multiplies |= place.is_first and any(map(_multiplies, instructions))
         rewritten = self._instructions(instructions, place)
         if rewritten == instructions:
             return list(statements)
         return joined(rewritten, self._names.temporaries, place.uses.read)
 
     def _traced(self, instructions: Sequence[ast.stmt], place: _Place) -> Tracer:
-        trace = Trace(self._function, self._names, self._findings.options, place.drops_logits)
+        trace = Trace(self._function, self._names, self._findings.options, place.dropping)
         calls = Calls(trace, INTEGRATIONS, place.distrusted or ())
         variables = self._variables | self._names.temporaries
         tracer = Tracer(calls, variables, place.examples, place.arguments)
@@ -118,6 +123,8 @@ class FunctionRewriter:
         tracer, ends = self._traced(instructions, place), {}
         if place.distrusted is not None:
             ends = spans.find(spans.fused_graph(tracer, place.uses, self._kinds), instructions)
+        if place.is_first:
+            self._findings.note(self._function, instructions, tracer.failures)
         uses = uses_after_each(instructions, place.uses, place.always)
         rewritten, start = list[ast.stmt](), 0
         while start < len(instructions):
@@ -187,7 +194,7 @@ class FunctionRewriter:
         blocks = {name: getattr(statement, name, []) for name in ("body", "orelse")}
         places = dict.fromkeys(blocks, place)
         if isinstance(statement, ast.If):  # The report leaves out a branch that does not run.
-            tracer = self._traced([], replace(place, drops_logits=False, arguments=()))
+            tracer = self._traced([], replace(place, dropping=None, arguments=()))
             if (truth := tracer.truth_of(statement.test)) is not None:
                 idle = "orelse" if truth else "body"
                 places[idle] = replace(place, is_first=False, is_current=False)
@@ -199,7 +206,7 @@ class FunctionRewriter:
 
     def _call(self, instruction: Any, place: _Place) -> Any:
         """A helper that cannot be inlined is rewritten by itself, and called in its place."""
-        call, tracer = instruction.value, self._traced([], replace(place, drops_logits=False))
+        call, tracer = instruction.value, self._traced([], replace(place, dropping=None))
         trace, new = tracer.trace, None
         with contextlib.suppress(UnsupportedError):
             callee = tracer.calls.integrated(tracer.value_of(call.func))
@@ -234,11 +241,6 @@ def _reaches_variables(node: Any) -> bool:
     return isinstance(node, ast.Nonlocal) or getattr(node, "id", None) in ("locals", "eval", "exec")
 
 
-def _multiplies(instruction: ast.stmt) -> bool:
-    parts = () if hasattr(instruction, "body") else ast.walk(instruction)
-    return any(isinstance(p, ast.Mult) or getattr(p, "attr", "") in ("mul", "mul_") for p in parts)
-
-
 def _unassigned(variables: Collection[str], statements: Sequence[ast.stmt]) -> set[str]:
     return {*variables} - {name.id for each in statements for name in names_in(each, ast.Store)}
 
@@ -246,7 +248,7 @@ def _unassigned(variables: Collection[str], statements: Sequence[ast.stmt]) -> s
 def _with_less_trust(place: _Place, fusions: Sequence[Fused], inlined: Sequence[Any]) -> _Place:
     """For the code that runs if a span's guards fail. The likeliest causes are given up first."""
     if any(node.match.operator == "linear_cross_entropy" for node in fusions):
-        return replace(place, drops_logits=False)
+        return replace(place, dropping=None)
     whole = [node for node in fusions if node.match.operator in ("gated_mlp", "packed_mlp")]
     outputs = [layer.example for node in whole for layer in node.match.results[0].callers[-1:]]
     layers = [each for each in inlined if hasattr(each, "in_features")]

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling
 
 from fused_ops._runtime.overrides import is_from_torch
 from fused_ops._runtime.torch_private import tracing_state
-from fused_ops.linear._layers import plain_parameters
 from fused_ops.patching._fusing.match import Fused
 from fused_ops.patching._integrations import peft
+from fused_ops.patching._integrations.head_layers import NOT_PLAIN, layers_of
 from fused_ops.patching._integrations.transformers_loss import is_record, with_fields
-from fused_ops.patching._rewriting.findings import Findings, head_of
+from fused_ops.patching._rewriting.expectations import head_of
+from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._syntax.cutting import assigned_name, names_in
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.names import Names
@@ -28,15 +29,19 @@ from fused_ops.patching._tracing.steps import steps_in
 from fused_ops.patching._tracing.tracer import Tracer
 from fused_ops.patching._tracing.writer import Writer
 
-NOT_PLAIN = "its head has an adapter or a hook, or is no plain nn.Linear"
 _NOT_FOLLOWED = "it does more with them than a loss that fused_ops can follow"
+_NO_LABELS = (
+    "it is trained without labels, so its loss is computed outside it, as with Trainer's "
+    "label_smoothing_factor or compute_loss_func"
+)
 _DECLINED = "a hook, a mode, a changed option or this call's tensors need the original steps"
 
 
 class DroppedLogits:
     """Of one `forward`. A variable says if they were dropped, and is None if that is not wanted."""
 
-    def __init__(self, receiver: str, names: Names) -> None:
+    def __init__(self, receiver: str, labels: str, names: Names) -> None:
+        self._labels, self._has_labels = labels, names.variable("has_labels")
         self._receiver, self._names, self._flag = receiver, names, names.variable("is_dropped")
         self._fields: set[str] = set()
 
@@ -65,17 +70,19 @@ class DroppedLogits:
     def around(self, body: Sequence[ast.stmt], findings: Findings) -> list[ast.stmt]:
         """Each result gets back the fields that it lost, or the user hears why it has logits."""
         can_drop = "linear_cross_entropy" in findings.operators.get("loss", ())
+        reason = _DECLINED if can_drop else findings.located("loss", _NOT_FOLLOWED)
         if "linear_cross_entropy" not in findings.current.get("loss", ()):
-            reason = NOT_PLAIN if can_drop else _NOT_FOLLOWED
-            findings.reasons["loss"] = f"{reason}, so it keeps its logits"
-        finish = _finisher(frozenset(self._fields), _DECLINED if can_drop else _NOT_FOLLOWED)
-        call = f"{self._names.constant(finish)}({self._receiver}, {self._flag})"
+            findings.reasons["loss"] = (
+                f"{NOT_PLAIN if can_drop else reason}, so it keeps its logits"
+            )
+        finish = self._names.constant(_finisher(frozenset(self._fields), reason, findings.head))
+        call = f"{finish}({self._receiver}, {self._flag}, {self._has_labels})"
         body = copy.deepcopy(body)
         for node in _returns(body):
             node.value, value = parsed(call).value, node.value
             node.value.args.append(value or ast.Constant(None))
-        is_wanted = f"{self._receiver}.training and labels is not None"
-        return [parsed(f"{self._flag} = False if {is_wanted} else None"), *body]
+        is_wanted = parsed(f"{self._flag} = False if {self._receiver}.training else None")
+        return [is_wanted, parsed(f"{self._has_labels} = {self._labels} is not None"), *body]
 
 
 def _returns(nodes: Any) -> Iterator[Any]:
@@ -86,12 +93,14 @@ def _returns(nodes: Any) -> Iterator[Any]:
             yield from _returns(ast.iter_child_nodes(node))
 
 
-def _finisher(fields: frozenset[str], reason: str) -> Callable[..., Any]:
-    def finish(model: nn.Module, is_dropped: bool | None, output: Any) -> Any:
-        if is_dropped is False and not (is_compiling() or tracing_state()):
-            why = reason if plain_parameters(head_of(model)) else NOT_PLAIN
-            name = type(model).__name__
-            warnings.warn(f"fused_ops.patch: {name} builds its logits, since {why}", stacklevel=1)
+def _finisher(fields: frozenset[str], reason: str, head: str | None) -> Callable[..., Any]:
+    def finish(model: nn.Module, is_dropped: bool | None, has_labels: bool, output: Any) -> Any:
+        is_trained = is_dropped is False and (has_labels or is_grad_enabled())
+        if is_trained and not (is_compiling() or tracing_state()):
+            why = reason if layers_of(head_of(model, head)) else NOT_PLAIN
+            message = f"{type(model).__name__} builds its logits, since "
+            message += why if has_labels else _NO_LABELS
+            warnings.warn(f"fused_ops.patch: {message}", stacklevel=1)
         return with_fields(output, fields) if is_dropped else output
 
     return finish

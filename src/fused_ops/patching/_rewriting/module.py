@@ -6,26 +6,35 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.overrides import is_from_torch
 from fused_ops.patching._integrations import transformers_experts
-from fused_ops.patching._rewriting.findings import Findings, resembles
+from fused_ops.patching._rewriting.expectations import head_of, labels_of, resembles
+from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._rewriting.function import FunctionRewriter
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import beneath_decorators, parameters_of, with_decorators
-from fused_ops.patching._tracing.trace import is_constant
+from fused_ops.patching._tracing.trace import Dropping, is_constant
+
+
+class Options(NamedTuple):
+    """What the user has asked for one module."""
+
+    kinds: tuple[str, ...]
+    keep_logits: bool = True
+    head: str | None = None
+    """Its name within the module."""
 
 
 @dataclass
 class Patch:
     """What a patched module keeps in its `__dict__`."""
 
-    kinds: tuple[str, ...]
-    keep_logits: bool
+    options: Options
     findings: Findings = field(default_factory=Findings)
     methods: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Each gets the class's present function, and gives the one to run in its place, or None."""
@@ -35,12 +44,12 @@ class Patch:
         if not methods:
             return self
         findings = copy.deepcopy(self.findings)
-        for name, kind in itertools.product(methods, self.kinds):
+        for name, kind in itertools.product(methods, self.options.kinds):
             is_in_gate = kind == "gate" and "_apply_gate" in self.methods
             if is_in_gate == (name == "_apply_gate") and findings.operators.pop(kind, []):
                 findings.reasons[kind] = reason.replace("{}", name)
         left = {name: each for name, each in self.methods.items() if name not in methods}
-        return Patch(self.kinds, self.keep_logits, findings, left)
+        return Patch(self.options, findings, left)
 
     def __deepcopy__(self, memo: Any) -> "Patch":
         return self
@@ -56,15 +65,13 @@ class Rewriter:
     def __init__(self) -> None:
         self._known: dict[Any, list[tuple[Any, Patch]]] = {}
 
-    def patch_for(
-        self, module: nn.Module, base: type, kinds: Sequence[str], keep_logits: bool
-    ) -> Patch:
+    def patch_for(self, module: nn.Module, base: type, options: Options) -> Patch:
         """`base` is the module's class without a patch."""
-        known = self._known.setdefault((base, *kinds, keep_logits), [])
+        known = self._known.setdefault((base, options), [])
         for likeness, patch in known:
             if likeness == _likeness(module, patch.findings.options):
                 return patch
-        patch = Patch(tuple(kinds), keep_logits)
+        patch = Patch(options, Findings(head=options.head))
         if _rewrite_all(patch, module, base):
             known.append((_likeness(module, patch.findings.options), patch))
         return patch
@@ -72,18 +79,22 @@ class Rewriter:
 
 def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
     """Returns whether the module has code of its own."""
-    forward, kinds = inspect.getattr_static(base, "forward"), set(patch.kinds) - {"experts"}
-    findings = patch.findings
+    forward, kinds = inspect.getattr_static(base, "forward"), set(patch.options.kinds) - {"experts"}
+    findings, (_, keep_logits, head) = patch.findings, patch.options
 
     def rewritten(chain: Sequence[FunctionType], kinds: Collection[str]) -> FunctionType | None:
         if hasattr(base, "_apply_gate"):
             transformers_experts.check_that_gate_runs(module, base, findings)
         parameters = parameters_of(chain[-1].__code__)
-        drops_logits = "loss" in kinds and not patch.keep_logits and "labels" in parameters
+        labels = labels_of(module, forward) if "loss" in kinds and not keep_logits else None
+        dropping = (
+            Dropping(head_of(module, head), labels) if labels and labels in parameters else None
+        )
         if not chain[-1].__code__.co_argcount:
             return None
+        findings.children = {id(child): name for name, child in module.named_modules()}
         rewriter = FunctionRewriter(chain[-1], kinds, findings)
-        new = rewriter.rewrite({parameters[0]: module}, drops_logits)
+        new = rewriter.rewrite({parameters[0]: module}, dropping)
         return new and with_decorators(chain, new)
 
     def attempt(name: str, kinds: Collection[str], rewrite: Callable[..., Any]) -> None:
@@ -96,10 +107,10 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
         except Exception as error:  # Reading a stranger's objects can raise anything.
             for kind in kinds:
                 findings.operators.pop(kind, None)
-                findings.reasons[kind] = str(error) or f"reading it raised {type(error).__name__}"
+                findings.reasons[kind] = _reason(error, chain)
 
     if hasattr(base, "_apply_gate"):
-        if "experts" in patch.kinds and resembles(module, forward, "experts"):
+        if "experts" in patch.options.kinds and resembles(module, forward, "experts"):
             rewrite = transformers_experts.rewrite
             attempt(
                 "forward", ["experts"], lambda chain, _: rewrite(chain[0], findings, module, base)
@@ -107,11 +118,21 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
         attempt("_apply_gate", kinds & {"gate"}, rewritten)
     elif type(forward) is FunctionType and not is_from_torch(inspect.unwrap(forward)):
         attempt(
-            "forward", kinds if resembles(module, forward, "loss") else kinds - {"loss"}, rewritten
+            "forward",
+            kinds if resembles(module, forward, "loss", head) else kinds - {"loss"},
+            rewritten,
         )
     else:
         return False
     return True
+
+
+def _reason(error: Exception, chain: Sequence[FunctionType]) -> str:
+    reason = str(error) if isinstance(error, UnsupportedError) else f"reading it raised {error!r}"
+    code = chain[-1].__code__ if chain else None
+    if not code or code.co_filename in reason:
+        return reason
+    return f"{reason} ({code.co_filename}:{code.co_firstlineno})"
 
 
 def _while_unchanged(chain: Sequence[FunctionType], new: FunctionType) -> Callable[[Any], Any]:

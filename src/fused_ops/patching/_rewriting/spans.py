@@ -25,7 +25,7 @@ def fused_graph(tracer: Tracer, uses: Uses, kinds: Collection[str]) -> Graph:
         return {*steps_in([tracer.variables.get(name) for name in (*names, RESULT)])}
 
     graph = Graph(tracer.trace.steps, held_by(uses.read), held_by(uses.exposed))
-    fuse(graph, kinds, tracer.trace.drops_logits)
+    fuse(graph, kinds, bool(tracer.trace.dropping))
     return graph
 
 
@@ -47,7 +47,7 @@ def find(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
         # A span that also makes the operator's input can tell that nothing else has that tensor.
         origin = graph.origin(first)
         if graph.is_private(first) and origin.stretch == node.steps[-1].stretch:
-            indices.update([origin.instruction] if origin.operation == "linear" else [])
+            indices.update([origin.instruction] if origin.operation in ("linear", "head") else [])
         ranges.append((min(indices), max(indices) + 1))
     spans: dict[int, int] = {}
     for start, end in sorted(ranges):

@@ -46,7 +46,8 @@ def _can_gate(gate: Any, value: Any) -> bool:
         return False
     if gate.is_contiguous() and value.is_contiguous():
         return True
-    return gate.stride() == value.stride() and _has_order(gate)
+    orders = [[a < b for a in steps for b in steps] for steps in map(layout_of, (gate, value))]
+    return orders[0] == orders[1] and _has_order(gate) and _has_order(value)
 
 
 def _can_halve(packed: Any, dim: int, *sizes: Any) -> bool:

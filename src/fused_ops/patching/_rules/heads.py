@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fused_ops._dispatch import autocast
 from fused_ops._dispatch.checks import WIDEST_ROW, widened
@@ -18,6 +18,7 @@ from fused_ops._runtime import torch_private as private
 from fused_ops.linear._layers import are_plain_layers
 from fused_ops.losses import cross_entropy, linear_cross_entropy
 from fused_ops.patching._fusing.probes import is_floating
+from fused_ops.patching._integrations.head_layers import layers_of
 from fused_ops.patching._tracing.steps import leaves
 
 CROSS_ENTROPY: dict[str, Any] = {
@@ -25,6 +26,8 @@ CROSS_ENTROPY: dict[str, Any] = {
     **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
 }
 """The parameters of `F.cross_entropy`, with their defaults."""
+_LEAST_WORK_FOR_A_WAIT = 2**36  # Multiplications in a product, which then takes about 0.2 ms.
+_MOST_COUNTED = 0.97  # Above this share, copying the rows costs what it saves.
 _LARGEST_SCALE = 256  # The head's input takes the scale, and must stay in the range of float16.
 
 
@@ -72,6 +75,22 @@ def _linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = 
     kinds = {(autocast.narrowed_dtype(each), each.device) for each in tensors}
     ((dtype, _),) = kinds
     return Head(_outline(input, (*input.shape[:-1], len(weight)), dtype), input, weight, bias)
+
+
+def _head(function: Any, head: nn.Module, x: Tensor) -> Head:
+    layer = layers_of(head)[-1]
+    return _linear(function, x, layer.weight, layer.bias)  # type: ignore[arg-type]
+
+
+def head_before_hooks(function: Any, head: nn.Module, x: Tensor) -> Head:
+    """Until its hooks have run, a layer may have only shards of its weights, in another dtype."""
+    layers = layers_of(head)
+    if not any(map(private.hooks_of, layers)):
+        return _head(function, head, x)
+    _require(is_floating(x))
+    parameters: Any = layers[-1].weight, layers[-1].bias
+    outlines = (None if each is None else _outline(x, each.shape, x.dtype) for each in parameters)
+    return _linear(function, x, *outlines)  # type: ignore[arg-type]
 
 
 def _rows_dtype(head: Head) -> torch.dtype:
@@ -155,16 +174,35 @@ class Loss:
             rows, weight, bias = autocast.narrowed([rows, weight, bias], device)
         for move in head.moves:
             rows = move(rows)
+        target, counted = self.target, None if weight is None else self._counted_rows()
+        if counted is not None:
+            rows, target = rows.index_select(0, counted), target.index_select(0, counted)
         # The original may save none of the rows, and then the model is free to overwrite them.
         is_shared = rows.untyped_storage().data_ptr() == head.rows.untyped_storage().data_ptr()
         rows = rows.clone() if is_exposed and is_shared and torch.is_grad_enabled() else rows
         dtype = widened(head.dtype) if autocast.is_enabled(device) else head.dtype
         with private.without_autocast():
             if weight is None:
-                return cross_entropy(rows, self.target, *self.options).to(dtype)
+                return cross_entropy(rows, target, *self.options).to(dtype)
             if not math.isclose(scale := head.scale * (head.cap or 1), 1, rel_tol=1e-15):
                 rows, bias = rows * scale, None if bias is None else bias * scale
-            return linear_cross_entropy(rows, weight, self.target, bias, *self.options).to(dtype)
+            loss = linear_cross_entropy(rows, weight, target, bias, *self.options).to(dtype)
+        if counted is None or loss.dim() == 0:
+            return loss
+        return loss.new_zeros(self.target.shape).index_copy(0, counted, loss)
+
+    def _counted_rows(self) -> Tensor | None:
+        """The indices of those that are not ignored, if it pays to take them out.
+
+        Their number decides the sizes of the products, so the host must wait for it.
+        """
+        target, work = self.target, self.head.numel() * self.head.rows.shape[-1]
+        if target.is_meta or (target.is_cuda and work < _LEAST_WORK_FOR_A_WAIT):
+            return None
+        if target.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        counted = (target != self.options[0]).nonzero()[:, 0]
+        return counted if len(counted) < _MOST_COUNTED * len(target) else None
 
 
 def _cross_entropy(function: Any, *args: Any, **kwargs: Any) -> Loss:
@@ -187,4 +225,5 @@ MOVES: dict[str, Callable[..., Any]] = {
     "getitem": _slice,
 }
 ELEMENTWISE = {"mul": _times, "div": _over, "truediv": _over, "tanh": _tanh, "add": _plus}
-FOLLOWERS: Any = {**MOVES, **ELEMENTWISE, "linear": _linear, "cross_entropy": _cross_entropy}
+FOLLOWERS: Any = {**MOVES, **ELEMENTWISE, "linear": _linear, "head": _head}
+FOLLOWERS["cross_entropy"] = _cross_entropy

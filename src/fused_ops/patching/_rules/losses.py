@@ -1,11 +1,14 @@
 """`F.cross_entropy` of logits, and of the linear layer that makes them."""
 
 import functools
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from fused_ops._dispatch.autocast import narrowed_dtype
 from fused_ops._dispatch.operator import Call
 from fused_ops._runtime.overrides import runs_eagerly
 from fused_ops._runtime.torch_private import count_dispatch_modes, in_func_transform
@@ -13,6 +16,7 @@ from fused_ops.patching._fusing.formula import formula_of, through, upstream
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Fused, Match, Plan
 from fused_ops.patching._fusing.probes import PROBE_ERRORS
+from fused_ops.patching._integrations.head_layers import NOT_PLAIN, inside_hooks, layers_of
 from fused_ops.patching._rules import heads
 from fused_ops.patching._tracing.steps import Form, Step
 
@@ -62,7 +66,7 @@ def cross_entropy(graph: Graph) -> Iterator[Match]:
 def linear_cross_entropy(graph: Graph, kept: Match) -> Iterator[Match]:
     """Its further results are the logits, as None. Later code must do no more than return them."""
     chain = _chain(kept.results[0], [*heads.MOVES, *heads.ELEMENTWISE])
-    if chain[-1].operation == "linear":
+    if chain[-1].operation in ("linear", "head"):
         handed_on = [s for s in chain if Form.OPAQUE in (user.form for user in graph.users[s])]
         outlive = [step for step in chain if step in graph.live or step in handed_on]
         dropped = list(dict.fromkeys([chain[-1], *outlive]))
@@ -76,29 +80,60 @@ def linear_cross_entropy(graph: Graph, kept: Match) -> Iterator[Match]:
 def _planner(chain: Sequence[Step], fused: Fused) -> Plan:
     """The steps run on a `Head`, which computes nothing until it is asked for the loss."""
 
-    def on_head(step: Step) -> Step:
-        return through(step, heads.FOLLOWERS[step.operation]) if step in chain else step
+    def with_followers(followers: Mapping[str, Any]) -> Any:
+        def change(step: Step) -> Step:
+            follower = step in chain and followers.get(step.operation)
+            return through(step, follower) if follower else step
 
-    follow = formula_of(fused.inputs, chain[0], on_head).function
+        return formula_of(fused.inputs, chain[0], change).function
+
+    follow = with_followers(heads.FOLLOWERS)
+    try_out = with_followers({**heads.FOLLOWERS, "head": heads.head_before_hooks})
     dropped = (None,) * (len(fused.match.results) - 1)
     keeps = fused.match.operator == "cross_entropy"
     is_exposed = fused.inputs[0] in fused.exposed or not keeps
 
-    def describe(first: Any, *others: Any) -> Any:
-        return follow(heads.Head.of_logits(first) if keeps else first, *others)
-
-    def run(*inputs: Any) -> Any:
-        loss = describe(*inputs).compute(is_exposed)
+    def run(first: Any, *others: Any) -> Any:
+        loss = follow(heads.Head.of_logits(first) if keeps else first, *others).compute(is_exposed)
         return (loss, *dropped) if dropped else loss
 
-    def choose(*inputs: Any) -> Call | None:
+    if chain[-1].operation == "head":
+        positions = [*map(fused.inputs.index, chain[-1].args)]
+        as_written = with_followers({"head": lambda _, head, x: layers_of(head)[-1].forward(x)})
+        run = functools.partial(_run_in_head, follow, as_written, positions, dropped)
+
+    def choose(first: Any, *others: Any) -> Call | None:
         if not runs_eagerly() or count_dispatch_modes() or in_func_transform():
             return None
         try:
             with torch.no_grad():
-                describe(*inputs)
+                try_out(heads.Head.of_logits(first) if keeps else first, *others)
         except PROBE_ERRORS:
             return None
         return run
 
     return Plan(choose, fused.inputs, fused.inputs)
+
+
+def _run_in_head(
+    follow: Call, as_written: Call, positions: Sequence[int], dropped: Sequence[None], *inputs: Any
+) -> Any:
+    """The head's hooks get the loss in place of the logits. `positions` are of the head and x."""
+    head, x = (inputs[position] for position in positions)
+    wider: list[Tensor] = []
+
+    def loss_of(x: Tensor) -> Tensor:
+        given = *inputs[: positions[1]], x, *inputs[positions[1] + 1 :]
+        try:
+            described = follow(*given)
+        except PROBE_ERRORS:  # The gathered weights are of a kind that nobody could foresee.
+            warnings.warn(f"fused_ops.patch: the logits are built, since {NOT_PLAIN}", stacklevel=1)
+            loss = as_written(*given)
+        else:
+            loss = described.compute(is_exposed=True)
+        # A hook may cast its module's result, which must not narrow a loss that the model widened.
+        wider.extend([loss] if loss.dtype != narrowed_dtype(x) else [])
+        return loss  # type: ignore[no-any-return]
+
+    loss = inside_hooks(layers_of(head), loss_of, x)
+    return wider[0] if wider else loss, *dropped

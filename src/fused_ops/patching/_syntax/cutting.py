@@ -88,6 +88,8 @@ class Cutter:
                 node.operand = self._operand(node.operand, earlier)
             case ast.Tuple() | ast.List():
                 node.elts = [self._operand(each, earlier) for each in node.elts]
+            case ast.Dict() if all(isinstance(key, ast.Constant) for key in node.keys):
+                node.values = [self._operand(each, earlier) for each in node.values]
             case ast.Attribute() | ast.Subscript() | ast.Starred() | ast.keyword():
                 node.value = self._operand(node.value, earlier)
         return node

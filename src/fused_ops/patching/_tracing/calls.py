@@ -54,6 +54,10 @@ class Integrations(NamedTuple):
     callees: Sequence[Callable[[Trace, Step], Any]] = ()
     getters: Sequence[Callable[[Trace, Step, str], Any]] = ()
     """For a method that is called without arguments."""
+    children: Sequence[Callable[[Trace, Step, Sequence[Any], dict[str, Any]], Any]] = ()
+    """For the call of a module."""
+    is_plain_without_parameters: Callable[..., bool] = is_plain
+    """The guard for inlining a child such as an activation."""
 
 
 class Calls:
@@ -68,8 +72,8 @@ class Calls:
 
     def is_none(self, value: Any) -> bool:
         is_variable = isinstance(value, Step) and value.form == Form.VARIABLE
-        if is_variable and value.target == "labels" and self.trace.drops_logits:
-            self.trace.guard("labels is not None", is_about_call=True)
+        if is_variable and self.trace.dropping and value.target == self.trace.dropping.labels:
+            self.trace.guard(f"{value.target} is not None", is_about_call=True)
             return False
         if is_variable and value.operation == "argument" and self._is_omitted(value):
             self.trace.guard(f"{value.target} is None", is_about_call=True)
@@ -225,7 +229,9 @@ class Calls:
         return self._record(name, Form.FUNCTION, function, args, kwargs)
 
     def _call_child(self, child: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        module, trace = child.example, self.trace
+        module, trace, integrations = child.example, self.trace, self._integrations
+        for result in filter(None, (f(trace, child, args, kwargs) for f in integrations.children)):
+            return result
         cls: Any = type(module)
         forward: Any = inspect.getattr_static(cls, "forward")
         # An adapter may be merged later, and until then the guards choose a smaller fusion.
@@ -235,7 +241,9 @@ class Calls:
         is_inlined = cls.__call__ is nn.Module.__call__ and type(forward) is FunctionType
         if id(module) in self._distrusted or not is_inlined:
             raise UnsupportedError(f"it calls a {cls.__name__}")
-        trace.check(is_plain, child, cls, forward)
+        is_bare = next(module.parameters(), None) is None
+        guard = integrations.is_plain_without_parameters if is_bare else is_plain
+        trace.check(guard, child, cls, forward)
         # A patched child does what its own code would. `functools.wraps` may have copied the mark.
         if (base := vars(forward).get(BASE)) and vars(forward)["__wrapped__"] is base.forward:
             forward = base.forward

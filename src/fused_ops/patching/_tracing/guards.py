@@ -28,6 +28,11 @@ def is_method(value: Any, function: Callable[..., Any], owner: Any) -> bool:
     return isinstance(value, MethodType) and value.__func__ is function and value.__self__ is owner
 
 
+def has_forward(module: Any, cls: Any, forward: Callable[..., Any] | None) -> bool:
+    is_called_as_usual = is_dynamo_compiling() or cls.__call__ is nn.Module.__call__
+    return type(module) is cls and cls.forward is forward and is_called_as_usual
+
+
 def is_plain(module: Any, cls: Any, forward: Callable[..., Any] | None) -> bool:
     """Whether calling the module runs that function and nothing else, global hooks aside."""
     return (

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 from torch.backends import mps
 
+from fused_ops._runtime.overrides import is_from_torch
 from fused_ops.patching._syntax.cutting import names_in
-from fused_ops.patching._syntax.errors import UnsupportedError
+from fused_ops.patching._syntax.errors import Line, UnsupportedError
 from fused_ops.patching._syntax.source import function_from
 from fused_ops.patching._tracing.steps import MEASURES, Form, Star, Step, leaves, steps_in
 from fused_ops.patching._tracing.trace import Trace, is_constant
@@ -50,8 +51,14 @@ class Interpreter:
 
     def run(self, statements: Sequence[ast.stmt]) -> None:
         for statement in statements:
-            if RESULT not in self.variables:
-                self._execute(statement)
+            try:
+                if RESULT not in self.variables:
+                    self._execute(statement)
+            except UnsupportedError as error:
+                is_inlined = self.function is not self.trace.function
+                if is_inlined and not (error.line or is_from_torch(self.function)):
+                    error.line = Line.of(self.function, statement)
+                raise
 
     def _execute(self, node: ast.stmt) -> None:
         match node:

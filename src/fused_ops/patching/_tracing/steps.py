@@ -29,7 +29,7 @@ VIEWS = {*RESHAPES, *COMPLEX_VIEWS, "getitem", "unpacked", "unsqueeze", "transpo
 WIDENED = {"div", "truediv", "pow", "square", "exp", "rsqrt", "reciprocal"}
 ALLOCATING = {
     *(ARITHMETIC | CLAMPS | CURVES | REDUCTIONS | JOINS),
-    *("linear", "layer_norm", "cross_entropy", "repeat_interleave", "repeat", "sin", "cos"),
+    *("linear", "head", "layer_norm", "cross_entropy", "repeat_interleave", "repeat", "sin", "cos"),
 }
 PURE = {
     *(MEASURES | CASTS | VIEWS | ALLOCATING),

@@ -7,7 +7,7 @@ import math
 import operator
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,13 +51,25 @@ def is_computed(owner: Any, name: str) -> bool:
     return is_descriptor and not isinstance(member, _PASSIVE_DESCRIPTORS) and not callable(member)
 
 
+class Dropping(NamedTuple):
+    """Of a method whose logits are to be dropped."""
+
+    head: nn.Module | None
+    labels: str
+    """The name of its parameter."""
+
+
 class Trace:
     def __init__(
-        self, function: types.FunctionType, names: Names, options: set[str], drops_logits: bool
+        self,
+        function: types.FunctionType,
+        names: Names,
+        options: set[str],
+        dropping: Dropping | None,
     ) -> None:
         self.function, self.names = function, names
-        self.drops_logits = drops_logits
-        """Then the trace is of a call with `labels` in training, since only that has no logits."""
+        self.dropping = dropping
+        """With it, the trace is of a call with labels in training: only that has no logits."""
         self.steps: list[Step] = []
         self.guards: dict[Guard, tuple[int, int]] = {}
         """In order, since one may rely on those before it. Each has the stretch that needs it."""
@@ -120,9 +132,9 @@ class Trace:
             if not (isinstance(item, Step) and item.is_known):
                 return item
             if item.target == "training":  # The mode changes too often to be taken as fixed.
-                if self.drops_logits:
+                if self.dropping:
                     self.guard(f"{item.path} is True", is_about_call=True)
-                return self.drops_logits or item
+                return bool(self.dropping) or item
             if not is_constant(item.example):
                 return item
             self.options.add(item.target)

@@ -76,7 +76,9 @@ class Tracer:
         try:
             yield
         except _FAILURES as error:
-            self.failures.setdefault(trace.instruction, str(error))
+            reason, line = "it cannot be followed", getattr(error, "line", None)
+            reason = str(error) if isinstance(error, UnsupportedError) else reason
+            self.failures.setdefault(trace.instruction, f"{reason} at {line}" if line else reason)
             self.variables, trace.guards = before
             for items, count in counts:
                 del items[count:]
