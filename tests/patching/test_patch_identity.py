@@ -163,7 +163,7 @@ def test_subclass_on_top_that_calls_super(x):
 def test_weights_go_with_the_model(make):
     gc.disable()
     try:
-        patch(model := make(), keep_logits=False)
+        patch(model := make(), keep_logits=make is Block)
         step(model) if make is Model else model(torch.ones(8))
         weights = [weakref.ref(each) for each in model.parameters()]
         del model

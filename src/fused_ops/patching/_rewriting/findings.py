@@ -68,8 +68,10 @@ class Findings:
             text = "" if hasattr(instruction, "body") else ast.unparse(instruction)
             is_product = re.search(r" \*=? |\.mul_?\(", text)
             self.multiplies |= bool(is_product and activated.intersection(re.findall(r"\w+", text)))
+            for inner in filter(assigned_name, ast.walk(instruction)):
+                if re.search(_WORDS["gate"], ast.unparse(inner)):
+                    activated.add(assigned_name(inner))
             for kind in (kind for kind, words in _WORDS.items() if re.search(words, text)):
-                activated.add(assigned_name(instruction) if kind == "gate" else None)
                 failure = failures.get(index)
                 if kind not in self.places or (failure and not self.places[kind][1]):
                     self.places[kind] = Line.of(function, instruction), failure

@@ -76,6 +76,8 @@ class Tracer:
         try:
             yield
         except _FAILURES as error:
+            # From Python 3.12 on, it would form a cycle that keeps the model's weights alive.
+            error.__traceback__ = None
             reason, line = "it cannot be followed", getattr(error, "line", None)
             reason = str(error) if isinstance(error, UnsupportedError) else reason
             self.failures.setdefault(trace.instruction, f"{reason} at {line}" if line else reason)
