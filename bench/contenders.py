@@ -23,7 +23,7 @@ class Contender:
 
 
 def _patched(module: nn.Module) -> nn.Module:
-    assert fused_ops.patch(module, keep_logits=False).fusions
+    assert fused_ops.patch(module, keep_logits=not hasattr(module, "generate")).fusions
     return module
 
 
