@@ -88,6 +88,8 @@ def test_report_says_what_runs_under_accelerate(patch_first):
     model = Model()
     if patch_first:
         patch(model)
+    reset = accelerate.state.AcceleratorState._reset_state
+    reset(reset_partial_state=True)  # A Trainer of an earlier test has fixed the precision.
     try:
         accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
         for keep_logits, operators in [(False, FUSED), (True, ALONE)]:
@@ -97,7 +99,7 @@ def test_report_says_what_runs_under_accelerate(patch_first):
             unpatch(model)
             assert not step(model)[1]
     finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        reset(reset_partial_state=True)
 
 
 def test_class_looks_the_same():

@@ -132,6 +132,7 @@ def test_look_alikes_stay(forward):
     [
         (lambda s, x: x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-30), 0.0),
         (lambda s, x: unit(x.double(), s.eps).type_as(x), 1e20),
+        (lambda s, x: unit(x.to(torch.promote_types(x.dtype, torch.float64)), s.eps).float(), 1e20),
     ],
 )
 def test_edges_that_only_the_original_survives(forward, size):

@@ -93,3 +93,47 @@ def test_diffusion_transformers():
     assert "transformer_wan.py:" in patch(wan).skipped["blocks.0.attn1"]
     assert "apply_rotary_emb(" in patch(wan).skipped["blocks.0.attn1"]
     assert len(patch(flux).skipped) <= 2
+
+
+def test_gate_that_only_the_parent_can_see():
+    class Gating(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate = nn.Linear(8, 8)
+
+        def forward(self, value, x):
+            return value * torch.sigmoid(self.gate(x))
+
+    def forward(self, x):
+        value = x.flip(0)
+        return self.gating(value, x), F.silu(self.a(x)) * self.b(x)
+
+    report = patch(model := block(forward, gating=Gating()))
+    with CalledOperators() as called:
+        model(torch.randn(3, 8, dtype=torch.float64))
+    assert report.operators == {"": "linear_act_mul", "gating": "act_mul"}
+    assert not report.refusals
+    assert called.operators() == ["act_mul", "linear_act_mul"]
+
+
+def flagged_helper(gate, value, is_gated=False):
+    gate = gate.flip(0)
+    value = value.flip(0)
+    if is_gated:
+        return F.silu(gate) * value
+    return gate + value
+
+
+@pytest.mark.parametrize(
+    ("forward", "operators"),
+    [
+        (lambda self, x: flagged_helper(self.a(x), self.b(x)), []),
+        (lambda self, x: flagged_helper(self.a(x), self.b(x), True), ["act_mul"]),
+        (lambda self, x: flagged_helper(self.a(x), self.b(x), is_gated=True), ["act_mul"]),
+    ],
+)
+def test_branch_that_a_flag_of_a_helper_chooses(forward, operators):
+    report = patch(model := block(forward))
+    with CalledOperators() as called:
+        model(torch.randn(3, 8, dtype=torch.float64))
+    assert [each.operator for each in report.fusions] == called.operators() == operators

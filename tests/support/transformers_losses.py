@@ -33,6 +33,8 @@ SMALL_SIZES = {
     r"lru_width|proj_dim": 64,
 }
 LAYERS = r"^(n|num|num_hidden|num_encoder|num_decoder|encoder|decoder)_layers?$"
+# The step has only text, so it skips the branch of `forward` that runs these.
+FOR_OTHER_INPUTS = {"MusicFlamingoForConditionalGeneration": {"rotary"}}
 
 
 def shrunk(settings, layers):
@@ -121,6 +123,7 @@ def assert_report_is_true(name, model, expected):
     named = " ".join(each.operator or "" for each in report.fusions if each.module in entered)
     named = set(re.findall(r"\w+", named.replace("linear_glu, gated_mlp in training", "gated_mlp")))
     ran = assert_as_unpatched(name, model, expected)[1]
+    named -= FOR_OTHER_INPUTS.get(name, set())
     assert named == ran, (name, named - ran, ran - named)
 
 

@@ -30,10 +30,10 @@ def report_of(
         found = patch.findings
         if patch.methods:
             report.sources[name] = "\n".join(found.sources)
-        report.fusions += _fusions(name, modules, patches)
+        report.fusions += (fusions := [*_fusions(name, modules, patches)])
         for kind in patch.options.kinds:
             reason = (kind == "loss" and readers.get(name)) or found.reasons.get(kind)
-            if kind not in found.operators:
+            if kind not in (each.kind for each in fusions) and kind not in found.operators:
                 if not _is_expected(module, patch, kind):
                     continue
                 reason = reason or found.located(kind, NOTHING_FOUND[kind])
@@ -44,17 +44,18 @@ def report_of(
 def _fusions(
     name: str, modules: Mapping[str, nn.Module], patches: Mapping[str, Patch]
 ) -> Iterator[Fusion]:
-    found = patches[name].findings
-    current, outer = dict(found.current), [*ancestors(name)]
+    found, outer = patches[name].findings, [*ancestors(name)]
+    owners = [(p.findings, own) for each, own in outer if (p := patches.get(each)) and p.methods]
+    # A parent may know enough about this module's arguments to fuse more than the module could.
+    inlined = {k: v for owner, own in owners for k, v in owner.inlined.get(own, {}).items()}
+    operators, current = inlined | found.operators, inlined | found.current
     if outer and peft.adapts_parameters(modules.get(outer[-1][0])):
         current.pop("experts", None)
-    owners = ((patches.get(ancestor), own) for ancestor, own in outer)
-    absorbing = (patch.findings.absorbed.get(own) for patch, own in owners if patch)
-    larger = next(filter(None, absorbing), None)
-    for kind in filter(found.operators.__contains__, patches[name].options.kinds):
+    larger = next(filter(None, (owner.absorbed.get(own) for owner, own in owners)), None)
+    for kind in filter(operators.__contains__, patches[name].options.kinds):
         if not (kind == "gate" and "experts" in current):  # That operator has the gate inside it.
             running = larger or ", ".join(current.get(kind, ())) or None
-            yield Fusion(kind, name, running, larger or ", ".join(found.operators[kind]))
+            yield Fusion(kind, name, running, larger or ", ".join(operators[kind]))
 
 
 def _is_expected(module: nn.Module, patch: Patch, kind: str) -> bool:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from types import FunctionType
 
 from fused_ops.patching._fusing.match import Fused
+from fused_ops.patching._rewriting.spans import is_own
 from fused_ops.patching._syntax.cutting import assigned_name
 from fused_ops.patching._syntax.errors import Line
+from fused_ops.patching._tracing.steps import Step
 
 KINDS = ("gate", "norm", "rotary", "loss", "experts")
 NOTHING_FOUND = {
@@ -41,6 +43,8 @@ class Findings:
     """By kind: what runs with the adapters and hooks that it has now."""
     absorbed: dict[str, str] = field(default_factory=dict)
     """By the name of a child: the operator that now does its work, along with other work."""
+    inlined: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """By the name of a child, then by kind: the operators that run inside its inlined code."""
     places: dict[str, tuple[Line, str | None]] = field(default_factory=dict)
     """By kind: the likeliest line, and why it could not be followed, if so."""
     reasons: dict[str, str] = field(default_factory=dict)
@@ -53,11 +57,18 @@ class Findings:
 
     def add(self, node: Fused, is_first: bool, is_current: bool) -> None:
         label = node.match.label or node.match.operator
-        for found, counts in ((self.operators, is_first), (self.current, is_current)):
+        lists = [(self.operators, is_first), (self.current, is_current)]
+        if not is_own(node):
+            owner = min((step.callers for step in node.steps), key=len)[-1]
+            lists = [(self.inlined.setdefault(self._name_of(owner), {}), is_current)]
+        for found, counts in lists:
             if counts and label not in found.setdefault(node.kind, []):
                 found[node.kind].append(label)
         for child in {each for step in node.steps for each in step.callers} if is_current else ():
-            self.absorbed[self.children.get(id(child.example), "")] = label
+            self.absorbed[self._name_of(child)] = label
+
+    def _name_of(self, child: Step) -> str:
+        return self.children.get(id(child.example), "")
 
     def note(
         self, function: FunctionType, instructions: Sequence[ast.stmt], failures: Mapping[int, str]

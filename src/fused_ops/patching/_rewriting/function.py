@@ -164,7 +164,7 @@ class FunctionRewriter:
         body = writer.statements(graph.nodes, self._decide, self._run)
         body += [self._logits.note(writer, node) for node in drops if self._logits]
         holds = bool(trace.checker(place.examples)(**place.examples))
-        for node in own:
+        for node in graph.fusions:
             self._findings.add(node, place.is_first, place.is_current and holds)
         # Only a gate, with its layers, gains on what a compiler makes of the original steps.
         has_gate = any(node.kind == "gate" for node in own)
@@ -216,6 +216,7 @@ class FunctionRewriter:
                 given = [*bound, *map(self._traced([], place).value_of, call.args)]
                 pairs = zip(inspect.getargs(chain[-1].__code__).args, given, strict=False)
                 examples = {name: step.example for name, step in pairs if step}
+                examples |= _flags_of(chain[-1], call, len(bound))
                 rewriter = FunctionRewriter(chain[-1], self._kinds, self._findings, self._depth + 1)
                 new = rewriter.rewrite(examples, within=place)
         if not new:
@@ -233,6 +234,18 @@ class FunctionRewriter:
 
 def _is_call(instruction: ast.stmt) -> bool:
     return isinstance(getattr(instruction, "value", None), ast.Call)
+
+
+def _flags_of(helper: FunctionType, call: ast.Call, bound: int) -> dict[str, bool]:
+    """The bools that the call spells out or leaves to their defaults. They choose branches."""
+    parameters = inspect.signature(helper, follow_wrapped=False).parameters
+    given: dict[str | None, Any] = dict(zip([*parameters][bound:], call.args, strict=False))
+    given |= {each.arg: each.value for each in call.keywords}
+    if None in given or ast.Starred in map(type, call.args):
+        return {}
+    values = {name: given.get(name, ast.Constant(p.default)) for name, p in parameters.items()}
+    constants = {name: each.value for name, each in values.items() if type(each) is ast.Constant}
+    return {name: value for name, value in constants.items() if type(value) is bool}
 
 
 def _reaches_variables(node: Any) -> bool:

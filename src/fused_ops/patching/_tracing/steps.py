@@ -12,7 +12,10 @@ UNKNOWN: Any = object()
 SMALL = 4
 """The largest size or index that a pattern may name. Its probes have larger sizes."""
 
-MEASURES = {"shape", "ndim", "dtype", "device", "is_cuda", "size", "dim", "numel", "len", "measure"}
+MEASURES = {
+    *("shape", "ndim", "size", "dim", "numel", "len"),
+    *("dtype", "promote_types", "device", "is_cuda", "measure"),
+}
 CASTS = {"to", "type", "type_as", "float", "cast_if"}
 ARITHMETIC = {
     *("add", "sub", "mul", "div", "truediv", "neg"),
@@ -107,8 +110,7 @@ class Step:
         given = [*self.args[1:], *self.kwargs.values()]
         if self.operation not in ("to", "type"):
             return True
-        is_dynamic = [isinstance(each, Step) and each.operation != "device" for each in given]
-        return is_dynamic == [True] or given == [torch.float32]
+        return len(given) == 1 and _is_usual_dtype(given[0])
 
     @property
     def is_product(self) -> bool:
@@ -122,6 +124,14 @@ class Step:
         is_move = self.operation in CASTS or self.operation in VIEWS or self.operation == "snapshot"
         operands = steps_in(self.args[:count]) if is_move and self.args else self.operands()
         return [each for each in operands if not each.is_measure]
+
+
+def _is_usual_dtype(dtype: Any) -> bool:
+    if not isinstance(dtype, Step):
+        return dtype is torch.float32
+    if dtype.operation == "promote_types":
+        return all(map(_is_usual_dtype, leaves((dtype.args, dtype.kwargs))))
+    return dtype.operation != "device"
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
