@@ -68,6 +68,10 @@ FORMS = {
     ),
     "t5": (t5, "rms_norm"),
     "no_weight": (lambda s, x: unit(x.float(), s.eps).type_as(x), "rms_norm"),
+    "promoted": (
+        lambda s, x: unit(x.to(torch.promote_types(x.dtype, torch.float32)), s.eps).type_as(x),
+        "rms_norm",
+    ),
     "no_cast": (lambda s, x: s.weight * x / (x.square().mean(-1, True) + 1e-5) ** 0.5, "rms_norm"),
     "with_bias": (lambda s, x: unit(x.float(), s.eps) * s.weight + s.bias, "rms_norm"),
     "in_a_block": (lambda s, x: x + unit((x + x.sin()).float(), s.eps).type_as(x), "add_rms_norm"),
