@@ -1,6 +1,7 @@
 """Writes the manual's tables and plots from the saved results.
 
-Each table stands between a line `<!-- name -->` and a line `<!-- end -->`.
+Each table stands between a line `<!-- name -->` and a line `<!-- end -->`. With
+`<!-- name: card -->`, it comes from the results of another card than the usual one.
 """
 
 import argparse
@@ -17,10 +18,11 @@ PAGE = ROOT / "docs/benchmarks.md"
 
 def with_tables(text: str, saved: results.Results) -> str:
     def fill(match: re.Match[str]) -> str:
-        table = getattr(tables, match[1])(saved)
-        return f"<!-- {match[1]} -->\n{table}\n<!-- end -->"
+        marker, name, card = match.groups()
+        table = getattr(tables, name)(results.load(card) if card else saved)
+        return f"{marker}\n{table}\n<!-- end -->"
 
-    return re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, text, flags=re.DOTALL)
+    return re.sub(r"(<!-- (\w+)(?:: ([\w ]+))? -->)\n.*?<!-- end -->", fill, text, flags=re.DOTALL)
 
 
 def main() -> None:

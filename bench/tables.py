@@ -189,11 +189,13 @@ def ties_and_losses(saved: Results) -> str:
 
 
 def _by_contender(saved: Results, cell: Callable[[Case, str], str]) -> str:
+    cases = model_rows(saved)
+    names = [name for name in CONTENDERS if any(name in c["peak_bytes"] for c in cases.values())]
     rows = (
-        [title, *(cell(case, name) if name in case["peak_bytes"] else "–" for name in CONTENDERS)]
-        for title, case in model_rows(saved).items()
+        [title, *(cell(case, name) if name in case["peak_bytes"] else "–" for name in names)]
+        for title, case in cases.items()
     )
-    return _table(["Step", *CONTENDERS.values()], rows)
+    return _table(["Step", *map(CONTENDERS.__getitem__, names)], rows)
 
 
 def model_speed(saved: Results) -> str:
