@@ -72,6 +72,12 @@ class Fused:
         """In the form that an operator returns."""
         return self.match.results if len(self.match.results) > 1 else self.match.results[0]
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it belongs to the traced method, and does not lie inside one call of a child."""
+        calls = {(step.instruction, *step.callers[:1]) for step in self.steps}
+        return len(calls) > 1 or not self.steps[0].callers
+
     def operands(self) -> list[Step]:
         """The fallback may also use covered steps that stay in the graph for other users."""
         own = {step for node in self.fallback for step in results_of(node)}

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from types import FunctionType
 
 from fused_ops.patching._fusing.match import Fused
-from fused_ops.patching._rewriting.spans import is_own
 from fused_ops.patching._syntax.cutting import assigned_name
 from fused_ops.patching._syntax.errors import Line
 from fused_ops.patching._tracing.steps import Step
@@ -58,7 +57,7 @@ class Findings:
     def add(self, node: Fused, is_first: bool, is_current: bool) -> None:
         label = node.match.label or node.match.operator
         lists = [(self.operators, is_first), (self.current, is_current)]
-        if not is_own(node):
+        if not node.is_own:
             owner = min((step.callers for step in node.steps), key=len)[-1]
             lists = [(self.inlined.setdefault(self._name_of(owner), {}), is_current)]
         for found, counts in lists:

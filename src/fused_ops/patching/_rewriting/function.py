@@ -152,7 +152,7 @@ class FunctionRewriter:
     def _span(self, instructions: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
         tracer = self._traced(instructions, place)
         graph, writer = spans.fused_graph(tracer, place.uses, self._kinds), spans.SpanWriter(tracer)
-        own, trace = [node for node in graph.fusions if spans.is_own(node)], tracer.trace
+        own, trace = [node for node in graph.fusions if node.is_own], tracer.trace
         safer = _with_less_trust(place, own, tracer.calls.inlined)
         shared = () if place.may_be_caught else place.always.read
         if not (graph.fusions and spans.is_sound(tracer, shared)):

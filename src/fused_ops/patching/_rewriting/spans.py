@@ -29,15 +29,9 @@ def fused_graph(tracer: Tracer, uses: Uses, kinds: Collection[str]) -> Graph:
     return graph
 
 
-def is_own(node: Fused) -> bool:
-    """Not if it lies inside one call of a child, whose own patch has it."""
-    calls = {(step.instruction, *step.callers[:1]) for step in node.steps}
-    return len(calls) > 1 or not node.steps[0].callers
-
-
 def find(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
     """The start of each, and its end. A fusion inside one compound statement is found there."""
-    ranges, nodes = [], [*filter(is_own, graph.fusions)]
+    ranges, nodes = [], [node for node in graph.fusions if node.is_own]
     if nodes:  # Code that is rewritten anyway also saves the calls of its children with a fusion.
         nodes += [n for n in graph.fusions if min(len(step.callers) for step in n.steps) == 1]
     for node in nodes:
