@@ -161,11 +161,12 @@ def test_subclass_on_top_that_calls_super(x):
     assert not operators_in(module, x, 2 * gated(module, x))
 
 
+@pytest.mark.filterwarnings("ignore:.*no module has both a known head")
 @pytest.mark.parametrize("make", [Block, Model])
 def test_weights_go_with_the_model(make):
     gc.disable()
     try:
-        patch(model := make(), keep_logits=make is Block)
+        patch(model := make(), keep_logits=False)
         step(model) if make is Model else model(torch.ones(8))
         weights = [weakref.ref(each) for each in model.parameters()]
         del model

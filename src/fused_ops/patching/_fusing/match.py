@@ -78,6 +78,11 @@ class Fused:
         calls = {(step.instruction, *step.callers[:1]) for step in self.steps}
         return len(calls) > 1 or not self.steps[0].callers
 
+    @property
+    def callers(self) -> tuple[Step, ...]:
+        """The inlined children around its outermost step, from the outside in."""
+        return min((step.callers for step in self.steps), key=len)
+
     def operands(self) -> list[Step]:
         """The fallback may also use covered steps that stay in the graph for other users."""
         own = {step for node in self.fallback for step in results_of(node)}

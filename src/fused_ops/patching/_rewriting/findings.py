@@ -56,10 +56,10 @@ class Findings:
 
     def add(self, node: Fused, is_first: bool, is_current: bool) -> None:
         label = node.match.label or node.match.operator
-        lists = [(self.operators, is_first), (self.current, is_current)]
-        if not node.is_own:
-            owner = min((step.callers for step in node.steps), key=len)[-1]
-            lists = [(self.inlined.setdefault(self._name_of(owner), {}), is_current)]
+        if node.is_own:
+            lists = [(self.operators, is_first), (self.current, is_current)]
+        else:
+            lists = [(self.inlined.setdefault(self._name_of(node.callers[-1]), {}), is_current)]
         for found, counts in lists:
             if counts and label not in found.setdefault(node.kind, []):
                 found[node.kind].append(label)

@@ -33,7 +33,7 @@ def find(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
     """The start of each, and its end. A fusion inside one compound statement is found there."""
     ranges, nodes = [], [node for node in graph.fusions if node.is_own]
     if nodes:  # Code that is rewritten anyway also saves the calls of its children with a fusion.
-        nodes += [n for n in graph.fusions if min(len(step.callers) for step in n.steps) == 1]
+        nodes += [node for node in graph.fusions if len(node.callers) == 1]
     for node in nodes:
         indices, first = {step.instruction for step in node.steps}, node.inputs[0]
         if len(indices) == 1 and isinstance(instructions[min(indices)], ast.If):
