@@ -4,7 +4,7 @@
 
 #include "api/linear.h"
 #include "kernels/hopper/gemm.cuh"
-#include "kernels/hopper/staging.cuh"
+#include "kernels/hopper/parts.cuh"
 #include "math/gated.h"
 
 namespace fused_ops::hopper {

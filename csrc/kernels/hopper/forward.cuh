@@ -4,7 +4,7 @@
 
 #include "api/linear.h"
 #include "kernels/hopper/gemm.cuh"
-#include "kernels/hopper/staging.cuh"
+#include "kernels/hopper/parts.cuh"
 #include "math/gated.h"
 
 namespace fused_ops::hopper {
@@ -19,7 +19,7 @@ struct Forward {
 
   DenseRows input;
   CUtensorMap weights[2], product, projections[2];  // The gate's, then the value's.
-  const uint32_t* biases[2];                        // Two elements in a word, or null.
+  const uint16_t* biases[2];                        // Or null.
   int width;
   bool keeps_projections;
 
@@ -30,7 +30,7 @@ struct Forward {
             make_tensor_map(p.product, kFragmentRows),
             {make_tensor_map(p.projections.gate, kFragmentRows),
              make_tensor_map(p.projections.value, kFragmentRows)},
-            {p.biases.gate.data<uint32_t>(), p.biases.value.data<uint32_t>()},
+            {p.biases.gate.data<uint16_t>(), p.biases.value.data<uint16_t>()},
             int(p.product.columns),
             bool(p.projections.gate)};
   }
@@ -51,38 +51,31 @@ struct Forward {
     __device__ Epilogue(const Forward& problem, SharedAddress buffers, Barrier)
         : problem_(problem), outbox_(buffers) {}
 
-    // Each lane fetches two columns of each box's bias, which arrive during the multiplies.
     __device__ __forceinline__ void prepare(Corner corner) {
 #pragma unroll
       for (int box = 0; box < Tiling::kBoxes; ++box) {
-        const uint32_t* bias = problem_.biases[box % 2];
-        const int column = corner.column + box / 2 * kBoxColumns + 2 * lane();
-        bias_words_[box] = bias && column < problem_.width ? bias[column / 2] : 0;
+        const int column = corner.column + box / 2 * kBoxColumns;
+        bias_.fetch(box, problem_.biases[box % 2], column, problem_.width);
       }
     }
 
     __device__ __forceinline__ void finish(Corner corner,
                                            typename Tiling::Accumulators& accumulators) {
+      bias_.add_to(accumulators);
 #pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) {
-        add_bias<T>(accumulators, 2 * pair, bias_words_[2 * pair]);
-        add_bias<T>(accumulators, 2 * pair + 1, bias_words_[2 * pair + 1]);
-#pragma unroll
-        for (int block = 0; block < Tiling::kRowBlocks; ++block) {
-          gate_and_store(corner.row + block * kMmaRows, corner.column + pair * kBoxColumns,
-                         accumulators[block][2 * pair], accumulators[block][2 * pair + 1]);
-        }
+      for (int i = 0; i < Tiling::kRowBlocks * kPairs; ++i) {
+        const int block = i / kPairs, pair = i % kPairs;
+        gate_and_store(corner.row + block * kMmaRows, corner.column + pair * kBoxColumns,
+                       accumulators[block][2 * pair], accumulators[block][2 * pair + 1]);
       }
     }
 
    private:
     __device__ __forceinline__ void gate_and_store(int row, int column, const Fragment& gate,
                                                    const Fragment& value) {
+      const auto box_of = [&](int k) { return Box{problem_.projections[k], row, column}; };
       // The product comes last, so that it can take over the registers of its factors.
-      if (problem_.keeps_projections) {
-        outbox_.send({problem_.projections[0], row, column}, [&](int i) { return gate[i]; });
-        outbox_.send({problem_.projections[1], row, column}, [&](int i) { return value[i]; });
-      }
+      if (problem_.keeps_projections) store_projections(outbox_, box_of, gate, value);
       outbox_.send({problem_.product, row, column}, [&](int i) {
         return math::Gate<Activation, Precision::k16, true>{}.forward(gate[i], value[i]);
       });
@@ -90,7 +83,7 @@ struct Forward {
 
     const Forward& problem_;
     Outbox<T, kBuffers> outbox_;
-    uint32_t bias_words_[Tiling::kBoxes];
+    ColumnVector<T, Tiling> bias_;
   };
 };
 

@@ -6,7 +6,7 @@
 
 #include "api/losses.h"
 #include "kernels/hopper/gemm.cuh"
-#include "kernels/hopper/staging.cuh"
+#include "kernels/hopper/parts.cuh"
 
 namespace fused_ops::hopper {
 
@@ -67,7 +67,6 @@ struct Numerators {
     using Accumulators = typename Tiling::Accumulators;
     using Boxes = Array<Fragment, Tiling::kBoxes>;  // Of 16 rows, two of which a thread has.
     static constexpr int kElements = 2 * kFragmentWords;
-    static_assert(Tiling::kRowBlocks * kFragmentRows <= kWarpSize);
 
    public:
     static constexpr int kBytes = Outbox<T, kBuffers>::kBytes;
@@ -75,7 +74,6 @@ struct Numerators {
     __device__ Epilogue(const Numerators& problem, SharedAddress buffers, Barrier)
         : problem_(problem), outbox_(buffers) {}
 
-    // Each lane fetches two columns of each box's bias, and one row's target.
     __device__ __forceinline__ void prepare(Corner corner) {
       const TileSums& out = problem_.out;
       const auto bias = [&](int column) -> uint32_t {
@@ -84,18 +82,18 @@ struct Numerators {
       };
 #pragma unroll
       for (int box = 0; box < Tiling::kBoxes; ++box) {
-        const int column = corner.column + box * kBoxColumns + 2 * lane();
-        bias_words_[box] = bias(column) | bias(column + 1) << 16;
+        bias_.fetch_each(box, corner.column + box * kBoxColumns, bias);
       }
-      const int block = lane() / kFragmentRows % Tiling::kRowBlocks;
-      const int row = corner.row + block * kMmaRows + lane() % kFragmentRows;
       // The low word will do, since a row whose target is no class gets NaN or 0 in the end.
-      target_ = row < out.rows ? int(out.targets[row]) : -1;
+      targets_.fetch(corner.row,
+                     [&](int row) { return row < out.rows ? int(out.targets[row]) : -1; });
     }
 
     __device__ __forceinline__ void finish(Corner corner, Accumulators& accumulators) {
-      to_exponents(accumulators);
-      const bool has_targets = __any_sync(~0u, uint32_t(target_ - corner.column) < kTileWidth);
+      const float base = kHasMoments ? problem_.base : float(math::kLog2E);
+      bias_.apply(accumulators,
+                  [&](float sum, float bias) { return fmaf(sum, base, bias * base); });
+      const bool has_targets = __any_sync(~0u, uint32_t(targets_.own - corner.column) < kTileWidth);
 #pragma unroll
       for (int block = 0; block < Tiling::kRowBlocks; ++block) {
         const Corner own{corner.row + block * kMmaRows, corner.column};
@@ -106,25 +104,6 @@ struct Numerators {
     }
 
    private:
-    static __device__ __forceinline__ int half_of(int element) { return element / 2 % 2; }
-    static __device__ __forceinline__ int row_of(int half) { return lane() / 4 + 8 * half; }
-
-    __device__ __forceinline__ void to_exponents(Accumulators& accumulators) const {
-      const float base = kHasMoments ? problem_.base : float(math::kLog2E);
-#pragma unroll
-      for (int box = 0; box < Tiling::kBoxes; ++box) {
-#pragma unroll
-        for (int chunk = 0; chunk < kBoxColumns / 8; ++chunk) {
-          const uint32_t word = __shfl_sync(~0u, bias_words_[box], 4 * chunk + lane() % 4);
-#pragma unroll
-          for (int i = 0; i < 4 * Tiling::kRowBlocks; ++i) {
-            float& value = accumulators[i / 4][box][4 * chunk + i % 4];
-            value = fmaf(value, base, cuda::unpack_half<T>(word, i % 2) * base);
-          }
-        }
-      }
-    }
-
     // A whole number, so that changing it later rounds nothing.
     static __device__ __forceinline__ float shift(const Boxes& exponents, int half) {
       float peak = math::kLowestPeak<float>;
@@ -132,16 +111,14 @@ struct Numerators {
       for (int i = 0; i < Tiling::kBoxes * kElements; ++i) {
         if (half_of(i) == half) peak = fmaxf(peak, exponents[i / kElements][i % kElements]);
       }
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
+      peak = across_row(peak, [](float a, float b) { return fmaxf(a, b); });
       return fabsf(peak) <= kFarthestPeak ? 0 : ceilf(peak);
     }
 
     __device__ __forceinline__ void take_targets(Corner corner, int block, Boxes& exponents) const {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int target = __shfl_sync(~0u, target_, block * kFragmentRows + row_of(half));
-        const int offset = target - corner.column - 2 * (lane() % 4);
+        const int offset = targets_.at(block, half) - corner.column - 2 * (lane() % 4);
         float taken = 0;
 #pragma unroll
         for (int i = 0; i < Tiling::kBoxes * kElements; ++i) {
@@ -178,12 +155,8 @@ struct Numerators {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         TileSum& sum = sums[half];
-        sum.others += __shfl_xor_sync(~0u, sum.others, 1);
-        sum.others += __shfl_xor_sync(~0u, sum.others, 2);
-        if constexpr (kHasMoments) {
-          moments[half] += __shfl_xor_sync(~0u, moments[half], 1);
-          moments[half] += __shfl_xor_sync(~0u, moments[half], 2);
-        }
+        sum.others = row_sum(sum.others);
+        if constexpr (kHasMoments) moments[half] = row_sum(moments[half]);
         const TileSums& out = problem_.out;
         const int row = corner.row + row_of(half), tile = corner.column / kTileWidth;
         if (lane() % 4 == 0 && row < out.rows) {
@@ -195,8 +168,8 @@ struct Numerators {
 
     const Numerators& problem_;
     Outbox<T, kBuffers> outbox_;
-    uint32_t bias_words_[Tiling::kBoxes];
-    int target_;
+    ColumnVector<T, Tiling> bias_;
+    RowVector<int, Tiling> targets_;
   };
 };
 

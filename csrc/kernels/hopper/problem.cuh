@@ -62,23 +62,6 @@ struct ExpertCorner : Corner {
   int expert, first, end;
 };
 
-// Of a warp's fragments, counted along their rows.
-template <class Tiling>
-__device__ __forceinline__ Corner fragment_corner(Corner corner, uint32_t fragment) {
-  return {corner.row + int(fragment / Tiling::kBoxes) * kMmaRows,
-          corner.column + int(fragment % Tiling::kBoxes) * kBoxColumns};
-}
-
-// Takes the accumulators' next kTaken fragments. A loop cannot index registers, so they move up.
-template <int kTaken, int kRowBlocks, int kBoxes>
-__device__ __forceinline__ void move_up(Array<Array<Fragment, kBoxes>, kRowBlocks>& accumulators) {
-#pragma unroll
-  for (int i = kTaken; i < kRowBlocks * kBoxes; ++i) {
-    accumulators[(i - kTaken) / kBoxes][(i - kTaken) % kBoxes] =
-        accumulators[i / kBoxes][i % kBoxes];
-  }
-}
-
 // Each math warp has one, with kBytes of shared memory and a barrier of its own.
 template <class Epilogue, class Problem>
 concept EpilogueOf =

@@ -43,38 +43,6 @@ __device__ __forceinline__ PackedFragment<T> read_fragment(SharedAddress buffer)
   return f;
 }
 
-// Adds the buffer's columns 2 * lane and 2 * lane + 1 to `sums`.
-template <class T>
-__device__ __forceinline__ void add_columns(SharedAddress buffer, float2& sums) {
-#pragma unroll
-  for (int row = 0; row < kFragmentRows; ++row) {
-    uint32_t word;
-    asm volatile("ld.shared.b32 %0, [%1];"
-                 : "=r"(word)
-                 : "r"(swizzled(buffer, row, lane() / 4) + lane() % 4 * 4)
-                 : "memory");
-    sums.x += cuda::unpack_half<T>(word, 0);
-    sums.y += cuda::unpack_half<T>(word, 1);
-  }
-}
-
-// Adds a bias to one box's columns. Each lane brings the word with columns 2 * lane and the next.
-template <class T, int kRowBlocks, int kBoxes>
-__device__ __forceinline__ void add_bias(Array<Array<Fragment, kBoxes>, kRowBlocks>& accumulators,
-                                         int box, uint32_t own_word) {
-#pragma unroll
-  for (int chunk = 0; chunk < kBoxColumns / 8; ++chunk) {
-    const uint32_t word = __shfl_sync(~0u, own_word, 4 * chunk + lane() % 4);
-#pragma unroll
-    for (int block = 0; block < kRowBlocks; ++block) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        accumulators[block][box][4 * chunk + i] += cuda::unpack_half<T>(word, i % 2);
-      }
-    }
-  }
-}
-
 // A ring of buffers that TMA empties in the background.
 template <class T, int kBuffers>
 class Outbox {

@@ -93,7 +93,6 @@ struct GroupedGateGradients {
     using Stores = Outbox<T, /*kBuffers=*/2>;
     static constexpr int kFragments = Tiling::kRowBlocks * Tiling::kBoxes;
     static constexpr int kBoxesInSum = kColumnsInPartialSum / kBoxColumns;
-    static_assert(Tiling::kRowBlocks * kFragmentRows <= kWarpSize);
 
    public:
     static constexpr int kBytes = Inbox<T>::kBytes + Stores::kBytes;
@@ -101,11 +100,12 @@ struct GroupedGateGradients {
     __device__ Epilogue(const GroupedGateGradients& problem, SharedAddress buffers, Barrier barrier)
         : problem_(problem), inbox_(buffers, barrier), outbox_(buffers + Inbox<T>::kBytes) {}
 
-    // The first saved gate and value travel during the multiplies. Each lane fetches a row's score.
+    // The first saved gate and value travel during the multiplies.
     __device__ __forceinline__ void prepare(ExpertCorner corner) {
       request(corner, 0);
-      const int row = corner.row + lane() / kFragmentRows * kMmaRows + lane() % kFragmentRows;
-      own_score_ = row < corner.end ? problem_.scores.get(problem_.input.pair_of_row[row]) : 0;
+      scores_.fetch(corner.row, [&](int row) {
+        return row < corner.end ? problem_.scores.get(problem_.input.pair_of_row[row]) : 0;
+      });
     }
 
     __device__ __forceinline__ void finish(ExpertCorner corner,
@@ -147,9 +147,8 @@ struct GroupedGateGradients {
                                                   const PackedFragment<T>& gates,
                                                   const PackedFragment<T>& values,
                                                   const Fragment& grad, Array<float, 2>& sums) {
-      const int first_lane = fragment / Tiling::kBoxes * kFragmentRows + lane() / 4;
-      const float scores[] = {__shfl_sync(~0u, own_score_, first_lane),
-                              __shfl_sync(~0u, own_score_, first_lane + 8)};
+      const int block = fragment / Tiling::kBoxes;
+      const float scores[] = {scores_.at(block, 0), scores_.at(block, 1)};
       PackedFragment<T> results[3];  // The gate's gradient, the value's, the scaled product.
       // In halves, since the compiler keeps all that the activations share in registers.
 #pragma unroll
@@ -188,12 +187,9 @@ struct GroupedGateGradients {
                            [&](SharedAddress to) { write_fragment<T>(to, results[2]); });
     }
 
-    // Four lanes share two rows.
     __device__ __forceinline__ void store_sums(Corner at, int end, Array<float, 2> sums) const {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i % 2] += __shfl_xor_sync(~0u, sums[i % 2], 1 + i / 2);
-      const int row = at.row + lane() / 4 + lane() % 2 * 8,
-                column = at.column / kColumnsInPartialSum;
+      sums = {row_sum(sums[0]), row_sum(sums[1])};
+      const int row = at.row + row_of(lane() % 2), column = at.column / kColumnsInPartialSum;
       if (lane() % 4 >= 2 || row >= end || column >= problem_.sums_in_row) return;
       problem_.partial_sums[int64_t{row} * problem_.sums_in_row + column] =
           lane() % 2 ? sums[1] : sums[0];
@@ -202,7 +198,7 @@ struct GroupedGateGradients {
     const GroupedGateGradients& problem_;
     Inbox<T> inbox_;
     Stores outbox_;
-    float own_score_;
+    RowVector<float, Tiling> scores_;
   };
 };
 

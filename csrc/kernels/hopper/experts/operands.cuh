@@ -3,7 +3,7 @@
 
 #include "api/experts.h"
 #include "kernels/hopper/gemm.cuh"
-#include "kernels/hopper/staging.cuh"
+#include "kernels/hopper/parts.cuh"
 
 namespace fused_ops::hopper {
 

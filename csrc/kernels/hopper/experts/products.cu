@@ -4,37 +4,6 @@
 namespace fused_ops {
 namespace hopper {
 
-// Stores each fragment that the problem `wants`, at its `result_box`.
-template <class Problem, class T, class Tiling>
-class StoreEpilogue {
-  using Stores = Outbox<T, /*kBuffers=*/2>;
-
- public:
-  static constexpr int kBytes = Stores::kBytes;
-
-  __device__ StoreEpilogue(const Problem& problem, SharedAddress buffers, Barrier)
-      : problem_(problem), outbox_(buffers) {}
-
-  __device__ __forceinline__ void prepare(ExpertCorner) {}
-
-  __device__ __forceinline__ void finish(ExpertCorner corner,
-                                         typename Tiling::Accumulators& accumulators) {
-#pragma unroll
-    for (int block = 0; block < Tiling::kRowBlocks; ++block, corner.row += kMmaRows) {
-      if (!problem_.wants(corner)) break;
-#pragma unroll
-      for (int box = 0; box < Tiling::kBoxes; ++box) {
-        outbox_.send(problem_.result_box(corner, box),
-                     [&](int i) { return accumulators[block][box][i]; });
-      }
-    }
-  }
-
- private:
-  const Problem& problem_;
-  Stores outbox_;
-};
-
 template <class T_, bool kDepthIsRows_>
 struct GroupedLinear {
   using T = T_;

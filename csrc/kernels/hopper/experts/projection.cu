@@ -67,22 +67,14 @@ struct GroupedProjection {
     __device__ __forceinline__ void prepare(ExpertCorner corner) {
 #pragma unroll
       for (int box = 0; box < Tiling::kBoxes; ++box) {
-        const int column = problem_.column_of(box, corner) + 2 * lane();
-        const uint16_t* bias =
-            problem_.biases[box % 2] + corner.expert * problem_.bias_stride + column;
-        bias_words_[box] =
-            column < problem_.bias_columns ? *reinterpret_cast<const uint32_t*>(bias) : 0;
+        const uint16_t* bias = problem_.biases[box % 2] + corner.expert * problem_.bias_stride;
+        bias_.fetch(box, bias, problem_.column_of(box, corner), problem_.bias_columns);
       }
     }
 
     __device__ __forceinline__ void finish(ExpertCorner corner,
                                            typename Tiling::Accumulators& accumulators) {
-      if (problem_.biases[0]) {
-#pragma unroll
-        for (int box = 0; box < Tiling::kBoxes; ++box) {
-          add_bias<T>(accumulators, box, bias_words_[box]);
-        }
-      }
+      if (problem_.biases[0]) bias_.add_to(accumulators);
       FUSED_OPS_NO_UNROLL
       for (int i = 0; i < Tiling::kRowBlocks * kPairs; ++i) {
         const int row = corner.row + i / kPairs * kMmaRows;
@@ -97,12 +89,10 @@ struct GroupedProjection {
     __device__ __forceinline__ void gate_and_store(int row, int end, int column, Fragment& first,
                                                    Fragment& second) {
       const Packing packing = problem_.packing;
-      if (problem_.keeps_projections) {
-        outbox_.send(problem_.projections[0].box(row, end, packing.column(column, 0)),
-                     [&](int i) { return first[i]; });
-        outbox_.send(problem_.projections[1].box(row, end, packing.column(column, 1)),
-                     [&](int i) { return second[i]; });
-      }
+      const auto box_of = [&](int k) {
+        return problem_.projections[k].box(row, end, packing.column(column, k));
+      };
+      if (problem_.keeps_projections) store_projections(outbox_, box_of, first, second);
       if (packing.is_interleaved) separate(first, second);
       PackedFragment<T> product;
       problem_.gate.visit([&](auto gate) {
@@ -139,7 +129,7 @@ struct GroupedProjection {
 
     const GroupedProjection& problem_;
     Stores outbox_;
-    uint32_t bias_words_[Tiling::kBoxes];
+    ColumnVector<T, Tiling> bias_;
   };
 };
 
