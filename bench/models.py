@@ -52,6 +52,22 @@ def llama(full: bool) -> Model:
     )
 
 
+def llama_8b(full: bool) -> Model:
+    """Eight layers of Llama 3.1 8B, on two sequences."""
+    model = _language_model(
+        full,
+        "llama",
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=8,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        head_dim=128,
+        vocab_size=128256,
+    )
+    return Model(model.module, [_tokens(full, 2, 2048)])
+
+
 def qwen3(full: bool) -> Model:
     """Qwen3 0.6B."""
     return _language_model(

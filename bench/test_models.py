@@ -44,10 +44,23 @@ def train(model: Model, module: Any, *inputs: Tensor, autocast: bool = False) ->
     module.zero_grad()
 
 
-def add_lora(module: Any) -> None:
+def train_briefly(model: Model, module: Any, tokens: Tensor) -> None:
+    train(model, module, tokens[:2, :512], autocast=True)
+
+
+def add_lora(module: Any, dtype: torch.dtype = torch.float32, dropout: float = 0) -> None:
+    """By default, `get_peft_model` also keeps the adapters of a 16-bit model in float32."""
     import peft
 
-    peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), module)
+    config = peft.LoraConfig(r=16, target_modules="all-linear", lora_dropout=dropout)
+    for parameter in peft.inject_adapter_in_model(config, module).parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(torch.promote_types(dtype, parameter.dtype))
+
+
+def add_lora_and_checkpoints(module: Any) -> None:
+    add_lora(module, dropout=0.05)
+    module.gradient_checkpointing_enable()
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,10 @@ STEPS = {
     "inference": Step(infer),
     "decoding": Step(decode),
     "training": Step(train),
-    "lora": Step(train, add_lora),
+    "lora": Step(train, partial(add_lora, dtype=torch.bfloat16)),
+    "lora_defaults": Step(partial(train, autocast=True), add_lora),
+    "lora_short": Step(train_briefly, add_lora),
+    "lora_dropout": Step(partial(train, autocast=True), add_lora_and_checkpoints),
     "checkpointing": Step(train, lambda module: module.gradient_checkpointing_enable()),
     "autocast": Step(partial(train, autocast=True), float32_weights=True),
 }
@@ -72,7 +88,10 @@ ROWS = [
     ("llama", "prefill", 1.55, True),
     ("llama", "decoding", 1.55, False),
     ("llama", "training", 1.52, True),
-    ("llama", "lora", 1.5, True),
+    ("llama", "lora", 1.75, True),
+    ("llama", "lora_defaults", 2.0, True),
+    ("llama", "lora_short", 1.7, True),
+    ("llama_8b", "lora_dropout", 1.6, True),
     ("llama", "checkpointing", 1.0, False),
     ("llama", "autocast", 1.0, False),
     ("qwen3", "prefill", 2.7, True),
@@ -98,11 +117,11 @@ def test_model(
     name, step_name, target, compiles = row
     step, on_gpu, option = STEPS[step_name], torch.cuda.is_available(), request.config.getoption
     torch.manual_seed(0)
+    dtype = torch.bfloat16 if on_gpu and not step.float32_weights else torch.float32
     with torch.device("cuda" if on_gpu else "cpu"):
         model = getattr(models, name)(on_gpu)
-        step.prepare(model.module)
-    dtype = torch.bfloat16 if on_gpu and not step.float32_weights else torch.float32
-    model.module.to(dtype).train(step.run not in (infer, decode))
+        step.prepare(model.module.to(dtype))
+    model.module.train(step.run not in (infer, decode))
     inputs = [x.to(dtype) if x.is_floating_point() else x for x in model.inputs]
 
     def run(contender: Contender, *inputs: Tensor) -> None:

@@ -22,6 +22,7 @@ from workloads import (
     gelu_sum,
     gpt_oss_glu,
     linear_geglu,
+    lora_linear,
     welsch_loss,
 )
 
@@ -83,6 +84,13 @@ LINEAR: list[tuple[Workload, Targets]] = [
     (gated_mlp(16384, 768, 1152), {"compile": 1.15}),
     (gated_mlp(4096, 2048, 16384), {"compile": 1.04}),
     (gated_mlp(8192, 1280, 3420), {"compile": 1.0}),  # Not a multiple of 8.
+]
+
+LORA: list[tuple[Workload, Targets]] = [
+    (lora_linear(8192, 2048, 8192), {"compile": 1.55}),
+    (lora_linear(8192, 2048, 8192, training=True), {"compile": 1.45}),
+    (lora_linear(4096, 4096, 4096), {"compile": 1.25}),
+    (lora_linear(4096, 4096, 4096, training=True), {"compile": 1.25}),
 ]
 
 LOSSES: list[tuple[Workload, Targets]] = [
@@ -196,7 +204,7 @@ def on_gpu(
 
 
 @needs_gpu
-@over([*DEVICE, *ROWS, *LINEAR, *LOSSES, *EXPERTS])
+@over([*DEVICE, *ROWS, *LINEAR, *LORA, *LOSSES, *EXPERTS])
 def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
 

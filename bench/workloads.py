@@ -28,6 +28,7 @@ class Workload:
     rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
     weights: list[tuple[int, ...]] = field(default_factory=list)  # The shapes of parameters.
     passes_over_inputs: float = 3  # In training: read, read again, and their gradients written.
+    frozen: int = 0  # How many of the weights, from the first on, get no gradient.
     results: int = 1
     has_ceiling: bool = True  # Whether memory bounds it, and not matrix products.
     compiles_ours: bool = False  # Whether to time our operator under torch.compile too.
@@ -75,9 +76,11 @@ class Workload:
 
     def _train(self, formula: Formula, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(self.shapes) + len(self.weights)
-        leaves = [x.detach().requires_grad_() for x in inputs[:count]]
+        frozen = range(len(self.shapes), len(self.shapes) + self.frozen)
+        leaves = [x.detach().requires_grad_(i not in frozen) for i, x in enumerate(inputs[:count])]
         results = as_tuple(formula(*leaves, *inputs[count : -self.results]))
-        grads = torch.autograd.grad(results, leaves, inputs[-self.results :])
+        trained = [x for x in leaves if x.requires_grad]
+        grads = torch.autograd.grad(results, trained, inputs[-self.results :], allow_unused=True)
         return *(result.detach() for result in results), *grads
 
 
@@ -193,5 +196,25 @@ def gated_mlp(rows: int, features: int, width: int) -> Workload:
         torch.bfloat16,
         training=True,
         weights=[(width, features), (width, features), (features, width)],
+        has_ceiling=False,
+    )
+
+
+def lora_linear(rows: int, features: int, width: int, training: bool = False) -> Workload:
+    """Of rank 16, on a frozen base."""
+
+    def base(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    return Workload(
+        f"lora_linear {_label((rows, features, width))}",
+        lambda x, weight, a, b: ops.lora_linear(x, weight, None, a, b, 2.0),
+        lambda x, weight, a, b: F.linear(x, weight) + F.linear(F.linear(x, a), b) * 2.0,
+        [(rows, features)],
+        torch.bfloat16,
+        training,
+        rivals={"base alone": base},
+        weights=[(width, features), (16, features), (width, 16)],
+        frozen=1,
         has_ceiling=False,
     )

@@ -12,6 +12,9 @@ struct GatedProjection {
   GateAndValue weights, biases;
   Matrix product;
   GateAndValue projections;  // Optional outputs, for the backward.
+  // Optional, on Hopper: the adapters' terms. The gate's columns of `low` come first.
+  Matrix low;
+  GateAndValue ups;
 };
 
 // What the backward of the gate reads and writes, besides the product's gradient.
@@ -32,9 +35,13 @@ void few_rows_linear(Gpu gpu, const Matrix& x, const Matrix& weight, const Matri
 // On Hopper alone, for what core/linear_plan.h allows.
 void fused_projection(Gpu gpu, Tile tile, const GatedProjection& projection);
 
-// On Hopper alone. The product's gradient is `grad` times `out_weight`, and is never stored.
-void fused_gate_gradients(Gpu gpu, const Matrix& grad, const Matrix& out_weight,
-                          const GateGradients& gradients);
+// The product's gradient is grad * out_weight, plus low_grad * down if that layer has adapters.
+struct LastLayerGradient {
+  Matrix grad, out_weight, low_grad, down;
+};
+
+// On Hopper alone. The product's gradient is never stored.
+void fused_gate_gradients(Gpu gpu, const LastLayerGradient& last, const GateGradients& gradients);
 
 // Its strips are four interleaved quarters of each 128 rows.
 constexpr int64_t fused_strip_count(int64_t rows) { return 4 * ceil_div(rows, 128); }

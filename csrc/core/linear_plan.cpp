@@ -1,6 +1,7 @@
 #include "core/linear_plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace fused_ops {
 namespace {
@@ -104,6 +105,25 @@ LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const G
   if (is_small) return {"", kSmallTile};
   const Tile tile = depth <= kUsualTileDepth ? kUsualTile : kDeepTile;
   return {pays(tile, factors, width, multiprocessors) ? "" : kSlower, tile};
+}
+
+LinearPlan plan_product_sum(std::span<const Matrix> inputs, std::span<const Matrix> weights,
+                            const Matrix& bias, int multiprocessors) {
+  const int64_t width = weights[0].rows;
+  int64_t depth = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Matrix stored = weights[0].is_column_major() ? weights[i].transposed() : weights[i];
+    if (auto obstacle = find_obstacle({inputs[i], stored}, width, multiprocessors)) {
+      return {obstacle};
+    }
+    depth += inputs[i].columns;
+  }
+  if (!bias.packs_into(2)) return {"it needs dense, 4-byte aligned biases"};
+  if (const char* e = getenv("X_SUM")) return {*e == '1' ? "" : kSlower, kProductSumTile};
+  const bool faster =
+      depth <= kLargestSize &&
+      pays(kProductSumTile, {inputs[0], weights[0].as_stored()}, width, multiprocessors);
+  return {faster ? "" : kSlower, kProductSumTile};
 }
 
 LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors) {

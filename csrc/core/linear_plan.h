@@ -3,6 +3,8 @@
 // without a GPU.
 #pragma once
 
+#include <span>
+
 #include "core/matrix.h"
 
 namespace fused_ops {
@@ -15,7 +17,7 @@ struct Tile {
 };
 
 constexpr Tile kSmallTile{64, 64, 1}, kUsualTile{256, 64, 2}, kDeepTile{256, 128, 2};
-constexpr Tile kBackwardTile{256, 128, 2};
+constexpr Tile kBackwardTile{256, 128, 2}, kProductSumTile{256, 256, 2};
 
 struct LinearPlan {
   const char* obstacle;  // Empty, or why no matrix kernel of ours is used, for users to read.
@@ -42,6 +44,11 @@ bool suits_few_rows(const Matrix& x, std::initializer_list<Matrix> weights);
 // `multiprocessors` is 0 on a device that does not run our Hopper code.
 LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const GateAndValue& biases,
                            bool interleaved, int multiprocessors);
+
+// For the sum of each input times its weight, which is transposed as in F.linear. The weights may
+// all be stored by columns instead.
+LinearPlan plan_product_sum(std::span<const Matrix> inputs, std::span<const Matrix> weights,
+                            const Matrix& bias, int multiprocessors);
 
 // For gated_mlp's backward, where `grad` belongs to its result.
 LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors);

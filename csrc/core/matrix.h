@@ -19,6 +19,9 @@ struct Matrix {
 
   Matrix transposed() const { return {buffer, columns, rows, column_stride, row_stride}; }
 
+  bool is_column_major() const { return row_stride == 1 && column_stride != 1; }
+  Matrix as_stored() const { return is_column_major() ? transposed() : *this; }
+
   Matrix slice_rows(int64_t first, int64_t count, int64_t step = 1) const {
     Matrix part{buffer, count, columns, row_stride * step, column_stride};
     if (buffer.data) part.buffer.data += first * row_stride * buffer.element_size;
@@ -64,7 +67,7 @@ struct Stack {
   int64_t layers, layer_stride;
 
   Stack transposed() const { return {first.transposed(), layers, layer_stride}; }
-  bool is_column_major() const { return first.row_stride == 1 && first.column_stride != 1; }
+  bool is_column_major() const { return first.is_column_major(); }
   Stack as_stored() const { return is_column_major() ? transposed() : *this; }
 };
 

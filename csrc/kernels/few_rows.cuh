@@ -2,61 +2,12 @@
 // straight into the tensor cores' registers.
 #pragma once
 
-#include "core/map_plan.h"
-#include "core/matrix.h"
 #include "kernels/common/launch.cuh"
-#include "kernels/common/pack.cuh"
+#include "kernels/common/mma.cuh"
 
 namespace fused_ops::cuda {
 
-// A multiply takes 8 rows of x, and 8 rows of each weight. Four lanes share a row.
-constexpr int kGroupRows = 8, kLanesInRow = kWarpSize / kGroupRows;
-constexpr int kPackTerms = kPackBytes / 2, kWarpTerms = kLanesInRow * kPackTerms;
 constexpr int kFewRowsWarps = 8;  // They share the sums of a block's 8 features.
-
-template <class T>
-using Terms = Pack<T, kPackTerms>;
-
-// A row's lanes read only 64 bytes at once, so ask for what follows too. The L1 cache is kept for
-// x.
-template <class T>
-__device__ __forceinline__ Terms<T> load_weights(const T* address) {
-  Terms<T> terms{};
-#if __CUDA_ARCH__ >= 800
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(terms.words[0]), "=r"(terms.words[1]), "=r"(terms.words[2]),
-                 "=r"(terms.words[3])
-               : "l"(address));
-#endif
-  return terms;
-}
-
-// A sum's terms may come in any order, so each lane multiplies the ones that it loaded. `sums` gets
-// its feature for two rows of x: from the first weight, then from the second.
-template <class T>
-__device__ __forceinline__ void multiply(Array<float, 4>& sums, const Terms<T>& first,
-                                         const Terms<T>& second, const Terms<T>& x) {
-#if __CUDA_ARCH__ >= 800
-#define FUSED_OPS_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(first.words[i]), "r"(second.words[i]), "r"(first.words[i + 1]),  \
-        "r"(second.words[i + 1]), "r"(x.words[i]), "r"(x.words[i + 1]))
-#pragma unroll
-  for (int i = 0; i < 4; i += 2) {
-    if constexpr (std::is_same_v<T, Half>) {
-      FUSED_OPS_MMA("f16");
-    } else {
-      FUSED_OPS_MMA("bf16");
-    }
-  }
-#undef FUSED_OPS_MMA
-#endif
-}
-
-// The row of each weight, and of each group of x, that this thread loads from.
-__device__ __forceinline__ int loaded_row() { return threadIdx.x % kWarpSize / kLanesInRow; }
 
 // The row of x whose totals it gets, with its own row of the weights. That is one of 32.
 __device__ __forceinline__ int summed_row() {
@@ -82,7 +33,7 @@ __device__ __forceinline__ Array<float, 2> multiply_rows(Array<const T*, kWeight
 #pragma unroll
     for (int i = 0; i < kSteps * kWeights; ++i) {
       const int step = i % kSteps, k = i / kSteps;
-      weights[step][k] = load(weight_rows[k], step, load_weights<T>);
+      weights[step][k] = load(weight_rows[k], step, load_once<T>);
     }
 #pragma unroll
     for (int i = 0; i < kSteps * kGroups; ++i) {
@@ -106,18 +57,5 @@ __device__ __forceinline__ Array<float, 2> multiply_rows(Array<const T*, kWeight
   }
   return totals;
 }
-
-template <class T>
-struct Strided {
-  T* data;
-  int64_t row_stride, column_stride;
-
-  Strided(const Matrix& m)
-      : data(m.data<T>()), row_stride(m.row_stride), column_stride(m.column_stride) {}
-
-  __device__ T* at(int row, int column) const {
-    return data + row * row_stride + column * column_stride;
-  }
-};
 
 }  // namespace fused_ops::cuda

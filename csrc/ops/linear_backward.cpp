@@ -4,7 +4,7 @@
 #include "api/gated.h"
 #include "api/linear.h"
 #include "api/partials.h"
-#include "ops/common/matrices.h"
+#include "ops/common/low_rank.h"
 #include "shim/device.h"
 #include "shim/library.h"
 
@@ -52,38 +52,53 @@ void separate_gate_gradients(Backend backend, const Matrix& product_grad, const 
 
 // `grad` is the product's gradient, or with `out_weight` that of the product's projection. Returns
 // the gradients of gate and value, packed as `packing` says; the product; and the first's column
-// sums. One that is not needed has no elements.
-std::tuple<Tensor, Tensor, Tensor> gated_linear_backward(Tensor grad, OptionalTensor out_weight,
-                                                         Tensor gate, Tensor value, Text activation,
-                                                         Text packing, bool needs_product,
-                                                         bool needs_sums) {
+// sums. One that is not needed has no elements. `low_grad` and `down` are for adapters on that
+// projection, from ops/lora_backward.cpp.
+std::tuple<Tensor, Tensor, Tensor> lora_gate_backward(Tensor grad, OptionalTensor out_weight,
+                                                      Tensor gate, Tensor value, Text activation,
+                                                      Text packing, bool needs_product,
+                                                      bool needs_sums, OptionalTensor low_grad,
+                                                      OptionalTensor down) {
   const Checks checks("_gated_linear_backward");
   const int index = activation_index(checks, activation);
   const GatePart part = gate_part(checks, packing);
   check_arguments(checks, grad, out_weight, gate, value);
   const int64_t rows = gate.sizes()[0], width = gate.sizes()[1];
+  if (low_grad || down) {
+    if (!(out_weight && low_grad && down && down->rank() == 2 &&
+          down->sizes()[0] % kRankStep == 0)) {
+      checks.fail("adapters need out_weight, low_grad and a padded down");
+    }
+    check_matrix(checks, "low_grad", *low_grad, {rows, down->sizes()[0]}, gate);
+    check_matrix(checks, "down", *down, {down->sizes()[0], width}, gate);
+  }
   const auto vector = [&](int64_t size) {
     return Tensor::empty(Shape{size}, gate.scalar_type(), gate.device());
   };
 
   Tensor grads = empty_rows(gate, 2 * width);
-  Tensor product = needs_product ? empty_rows(gate, width) : vector(0);
   Tensor sums = vector(needs_sums ? 2 * width : 0);
   if (gate.numel() == 0) {
     sums.fill(0);
-    return {std::move(grads), std::move(product), std::move(sums)};
+    return {std::move(grads), needs_product ? empty_rows(gate, width) : vector(0), std::move(sums)};
   }
 
   if (out_weight) grad = with_dense_rows(std::move(grad));
   const GateAndValue projections{matrix_of(gate), matrix_of(value)};
   const bool fused = out_weight && part != GatePart::kEven && suits_tma(projections.gate) &&
-                     suits_tma(projections.value) && plan_for(grad, *out_weight).is_fused();
-  if (out_weight && !fused) {
-    // The product will take its own gradient's place, which spares a tensor.
-    Tensor product_grad = needs_product ? as_rows(product) : empty_rows(gate, width);
-    aten_mm(grad, *out_weight, product_grad);
-    grad = std::move(product_grad);
+                     suits_tma(projections.value) && plan_for(grad, *out_weight).is_fused() &&
+                     (!down || (suits_tma(matrix_of(low_grad)) && suits_tma(matrix_of(down))));
+  const bool stores_product_grad = out_weight && !fused;
+  if (stores_product_grad && down) {
+    const Product base{grad, transposed(*out_weight)};
+    grad = sum_products({&base, 1}, {*low_grad, transposed(*down)}, std::nullopt);
+  } else if (stores_product_grad) {
+    grad = product_of(grad, *out_weight);
   }
+  // The product takes its own gradient's place, which spares a tensor.
+  Tensor product = !needs_product        ? vector(0)
+                   : stores_product_grad ? grad.detached()
+                                         : empty_rows(gate, width);
 
   OptionalTensor strips;
   if (needs_sums) {
@@ -93,9 +108,11 @@ std::tuple<Tensor, Tensor, Tensor> gated_linear_backward(Tensor grad, OptionalTe
   const GateGradients gradients{index, projections, split_columns(matrix_of(grads), part),
                                 needs_product ? matrix_of(product) : Matrix{},
                                 split_columns(matrix_of(strips), part)};
+  const LastLayerGradient last{matrix_of(grad), matrix_of(out_weight), matrix_of(low_grad),
+                               matrix_of(down)};
   on_device(gate.device(), [&](auto backend) {
     if constexpr (std::is_same_v<decltype(backend), Gpu>) {
-      if (fused) fused_gate_gradients(backend, matrix_of(grad), matrix_of(*out_weight), gradients);
+      if (fused) fused_gate_gradients(backend, last, gradients);
     }
     if (!fused) separate_gate_gradients(backend, matrix_of(grad), gradients);
     if (!strips) return;
@@ -103,6 +120,15 @@ std::tuple<Tensor, Tensor, Tensor> gated_linear_backward(Tensor grad, OptionalTe
                  1);
   });
   return {std::move(grads), std::move(product), std::move(sums)};
+}
+
+std::tuple<Tensor, Tensor, Tensor> gated_linear_backward(Tensor grad, OptionalTensor out_weight,
+                                                         Tensor gate, Tensor value, Text activation,
+                                                         Text packing, bool needs_product,
+                                                         bool needs_sums) {
+  return lora_gate_backward(std::move(grad), std::move(out_weight), std::move(gate),
+                            std::move(value), activation, packing, needs_product, needs_sums,
+                            std::nullopt, std::nullopt);
 }
 
 std::string backward_obstacle(Tensor grad, Tensor out_weight) {
@@ -116,6 +142,10 @@ constexpr Binding kBindings[] = {
     {"_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, str "
      "activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
      boxed<gated_linear_backward>},
+    {"_lora_gate_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, str "
+     "activation, str packing, bool needs_product, bool needs_sums, Tensor? low_grad, Tensor? "
+     "down) -> (Tensor, Tensor, Tensor)",
+     boxed<lora_gate_backward>},
     {"_backward_obstacle(Tensor grad, Tensor out_weight) -> str", boxed<backward_obstacle>},
 };
 

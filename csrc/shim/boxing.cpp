@@ -22,6 +22,8 @@ template struct Argument<double>;
 template struct Argument<std::optional<bool>>;
 template struct Argument<std::optional<int64_t>>;
 template struct Argument<std::optional<double>>;
+template struct Argument<std::vector<int64_t>>;
+template struct Argument<std::vector<double>>;
 
 template <>
 Argument<std::optional<ScalarType>>::Argument(Slot slot) {
@@ -49,6 +51,22 @@ OptionalTensor Argument<OptionalTensor>::take() {
   return is_defined(handle) ? OptionalTensor(handle.release()) : std::nullopt;
 }
 
+template <class Item>
+ListArgument<Item>::ListArgument(Slot slot) {
+  for (const Slot item : stable::to<std::vector<Slot>>(slot)) items.emplace_back(item);
+}
+
+template <class Item>
+std::vector<Item> ListArgument<Item>::take() {
+  std::vector<Item> taken;
+  taken.reserve(items.size());
+  for (Argument<Item>& item : items) taken.push_back(item.take());
+  return taken;
+}
+
+template struct ListArgument<Tensor>;
+template struct ListArgument<OptionalTensor>;
+
 Argument<Text>::Argument(Slot slot) : handle(stable::to<StringHandle>(slot)) {}
 
 void Argument<Text>::Release::operator()(StringHandle string) const { torch_delete_string(string); }
@@ -62,6 +80,12 @@ Text Argument<Text>::take() {
 }
 
 void put(Slot* stack, Tensor result) { *stack = stable::from(std::move(result).release()); }
+
+void put(Slot* stack, Tensors results) {
+  std::vector<AtenTensorHandle> handles;
+  for (Tensor& result : results) handles.push_back(std::move(result).release());
+  *stack = stable::from(handles);
+}
 
 void put(Slot* stack, const std::string& result) { *stack = stable::from(result); }
 

@@ -20,7 +20,7 @@ using Slot = uint64_t;
 using Kernel = void (*)(Slot* stack, uint64_t argument_count, uint64_t result_count);
 
 // Owns one argument, so that none leaks when reading another throws. T is a bool, an int64_t, a
-// double, an optional one of those, an optional ScalarType or list, or one of the types below.
+// double, an optional one or a list of those, an optional ScalarType, or one of the types below.
 template <class T>
 struct Argument {
   T value;
@@ -48,6 +48,25 @@ struct Argument<OptionalTensor> {
   OptionalTensor take();
 };
 
+// Of tensors, or of optional ones.
+template <class Item>
+struct ListArgument {
+  std::vector<Argument<Item>> items;
+
+  explicit ListArgument(Slot slot);
+  std::vector<Item> take();
+};
+
+template <>
+struct Argument<Tensors> : ListArgument<Tensor> {
+  using ListArgument::ListArgument;
+};
+
+template <>
+struct Argument<OptionalTensors> : ListArgument<OptionalTensor> {
+  using ListArgument::ListArgument;
+};
+
 template <>
 struct Argument<Text> {
   struct Release {
@@ -63,6 +82,7 @@ template <>
 Argument<OptionalInts>::Argument(Slot slot);
 
 void put(Slot* stack, Tensor result);
+void put(Slot* stack, Tensors results);
 void put(Slot* stack, const std::string& result);
 
 template <class... Results>

@@ -1,6 +1,7 @@
 #include "shim/tensor.h"
 
 #include <torch/csrc/inductor/aoti_torch/generated/c_shim_aten.h>
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 
 #include <algorithm>
 #include <cstring>
@@ -175,6 +176,15 @@ void call_with_out(const char* name, Slots... slots) {
   aoti_torch_delete_tensor_object(stable::to<AtenTensorHandle>(stack[0]));
 }
 
+// The dispatcher's C interface takes no Scalar, so such an operator has a function for each device.
+template <auto* kOnCpu>
+auto* on_device_of(const Tensor& tensor, const char* cuda_name) {
+  if (tensor.device().is_cpu()) return kOnCpu;
+  static const auto on_cuda =
+      find_cuda_function<std::remove_pointer_t<decltype(kOnCpu)>>(cuda_name);
+  return on_cuda;
+}
+
 }  // namespace
 
 void aten_mm(const Tensor& left, const Tensor& right, const Tensor& result) {
@@ -195,6 +205,12 @@ void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
                 stable::from(std::optional(bias->detached().release())), shared(result));
 }
 
+void aten_addmm(const Tensor& addend, const Tensor& left, const Tensor& right,
+                const Tensor& result) {
+  const auto addmm = on_device_of<aoti_torch_cpu_addmm_out>(result, "aoti_torch_cuda_addmm_out");
+  check(addmm(result.handle(), addend.handle(), left.handle(), right.handle(), 1, 1));
+}
+
 Tensor aten_grouped_mm(const Tensor& left, const Tensor& right, const Tensor& ends) {
   StableIValue stack[] = {shared(left), shared(right),
                           stable::from(std::optional(ends.detached().release())),
@@ -205,6 +221,17 @@ Tensor aten_grouped_mm(const Tensor& left, const Tensor& right, const Tensor& en
 
 void aten_div(const Tensor& dividend, const Tensor& divisor, const Tensor& result) {
   call_with_out("aten::div", shared(dividend), shared(divisor), shared(result));
+}
+
+void aten_mul(const Tensor& first, const Tensor& second, const Tensor& result) {
+  call_with_out("aten::mul", shared(first), shared(second), shared(result));
+}
+
+Tensor aten_add(const Tensor& first, const Tensor& second) {
+  const auto add = on_device_of<aoti_torch_cpu_add_Tensor>(first, "aoti_torch_cuda_add_Tensor");
+  AtenTensorHandle sum;
+  check(add(first.handle(), second.handle(), 1, &sum));
+  return Tensor(sum);
 }
 
 }  // namespace fused_ops

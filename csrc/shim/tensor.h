@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/loop.h"
 
@@ -86,15 +87,22 @@ class Tensor {
 };
 
 using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using OptionalTensors = std::vector<OptionalTensor>;
 
 // PyTorch's products of matrices, into `result`. Autocast does not touch them.
 void aten_mm(const Tensor& left, const Tensor& right, const Tensor& result);
 void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                  const Tensor& result);
+// `addend` broadcasts, and may be `result` itself.
+void aten_addmm(const Tensor& addend, const Tensor& left, const Tensor& right,
+                const Tensor& result);
 
 // For each group of rows, or of terms, that `ends` marks: see torch.nn.functional.grouped_mm.
 Tensor aten_grouped_mm(const Tensor& left, const Tensor& right, const Tensor& ends);
 
 void aten_div(const Tensor& dividend, const Tensor& divisor, const Tensor& result);
+void aten_mul(const Tensor& first, const Tensor& second, const Tensor& result);
+Tensor aten_add(const Tensor& first, const Tensor& second);
 
 }  // namespace fused_ops

@@ -14,6 +14,7 @@ from fused_ops.comparison import Comparison, compare
 from fused_ops.experts import gated_experts
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
+from fused_ops.lora import lora_linear
 from fused_ops.losses import cross_entropy, linear_cross_entropy, linear_log_probs
 from fused_ops.masked import broadcast_mask
 from fused_ops.norms import add_rms_norm, layer_norm, rms_norm
@@ -58,6 +59,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_glu",
     "linear_log_probs",
+    "lora_linear",
     "nn",
     "patch",
     "reference",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fused_ops import experts, linear
+from fused_ops import experts, linear, lora
 from fused_ops._dispatch.autocast import narrowed_arguments
 from fused_ops._dispatch.checks import Checks
 from fused_ops._dispatch.formulas import halves
@@ -22,6 +22,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "linear_act_mul": linear.linear_act_mul,
     "gated_mlp": linear.gated_mlp,
     "gated_experts": experts.gated_experts,
+    "lora_linear": lora.lora_linear,
 }
 _PRODUCTS = {
     "few_rows": "our kernel for few rows",
@@ -34,7 +35,7 @@ _PRODUCTS = {
 @dataclass(frozen=True)
 class Path:
     obstacle: str
-    """Why projection and gate do not run as one kernel. Empty if they do."""
+    """Why the product and its gate or adapter do not run as one kernel. Empty if they do."""
     products: str = ""
     """What multiplies for `gated_experts`: "few_rows", "hopper", "grouped_mm" or "each"."""
 
@@ -59,8 +60,8 @@ class Explanation:
 def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says whether `function(*args, **kwargs)` would run a fused kernel, and if not, why.
 
-    `function` is `linear_glu`, `linear_act_mul`, `gated_mlp` or `gated_experts`. Autocast is taken
-    into account.
+    `function` is `linear_glu`, `linear_act_mul`, `gated_mlp`, `gated_experts` or `lora_linear`.
+    Autocast is taken into account.
     """
     name = getattr(function, "__name__", repr(function)).removesuffix(".default")
     Checks("explain").choice("function", name, _FUNCTIONS)
@@ -74,7 +75,8 @@ def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Ex
             path = Path(f"this build has no kernels for {x.device}")
             return Explanation(path, path)
         values = [*operator.prepared(*values)] if isinstance(operator, GatedMlp) else values
-        paths = _experts_paths if name == "gated_experts" else _linear_paths
+        special: dict[str, Any] = {"gated_experts": _experts_paths, "lora_linear": _lora_paths}
+        paths: Callable[..., Explanation] = special.get(name, _linear_paths)
         return paths(**vars(operator.named(values)))
 
 
@@ -84,6 +86,12 @@ def _experts_paths(
     arguments = index.numel(), weight, out_weight, bias
     found = (torch.ops.fused_ops._experts_path(*arguments, backward) for backward in (False, True))
     return Explanation(*(Path(obstacle, products) for products, obstacle in found))
+
+
+def _lora_paths(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, **_: Any) -> Explanation:
+    grad = x.new_empty(row_count(x), len(weight))
+    products = (x, weight, bias), (grad, weight.t(), None)
+    return Explanation(*(Path(torch.ops.fused_ops._lora_obstacle(*p, len(a))) for p in products))
 
 
 def _linear_paths(x: Tensor, out_weight: Tensor | None = None, **named: Any) -> Explanation:

@@ -6,7 +6,18 @@ derivatives. They compute in at least float32 and round once; those with weights
 each `F.linear`.
 """
 
-from fused_ops import experts, gated, linear, losses, masked, norms, reductions, rotations, welsch
+from fused_ops import (
+    experts,
+    gated,
+    linear,
+    lora,
+    losses,
+    masked,
+    norms,
+    reductions,
+    rotations,
+    welsch,
+)
 from fused_ops._dispatch.formulas import ACTIVATIONS as ACTIVATIONS
 from fused_ops._dispatch.formulas import GELUS as GELUS
 from fused_ops._dispatch.formulas import halves as halves
@@ -30,6 +41,7 @@ linear_act_mul = reference_of(linear.linear_act_mul)
 linear_cross_entropy = reference_of(losses.linear_cross_entropy)
 linear_glu = reference_of(linear.linear_glu)
 linear_log_probs = reference_of(losses.linear_log_probs)
+lora_linear = reference_of(lora.lora_linear)
 rms_norm = reference_of(norms.rms_norm)
 rms_rotary = reference_of(rotations.rms_rotary)
 rotary = reference_of(rotations.rotary)

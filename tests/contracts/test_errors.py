@@ -221,6 +221,24 @@ BAD_CALLS = {
     "linear_glu: bias must have shape [4], but got [6]": lambda x: ops.linear_glu(
         x, x, x[0], "gelu"
     ),
+    "lora_linear: weight must have shape [out_features, 6], but got [6, 4]": (
+        lambda x: ops.lora_linear(x, x.T, None, x, x[:, :4], 1.0)
+    ),
+    "lora_linear: a must be torch.float32 like x, but got torch.float16": (
+        lambda x: ops.lora_linear(x, x, None, x.half(), x[:, :4], 1.0)
+    ),
+    "lora_linear: b must be torch.float16 like x, or torch.float32, but got torch.float64": (
+        lambda x: ops.lora_linear(x.half(), x.half(), None, x, x[:, :4].double(), 1.0)
+    ),
+    "lora_linear: a must have shape [rank, 6], but got [6, 4]": (
+        lambda x: ops.lora_linear(x, x, None, x.T, x, 1.0)
+    ),
+    "lora_linear: b must have shape [out_features, 4], but got [4, 6]": (
+        lambda x: ops.lora_linear(x, x, None, x, x, 1.0)
+    ),
+    "lora_linear: b must have shape [4, 4], but got [3, 4]": (
+        lambda x: ops.lora_linear(x, x, None, x, x[:3, :4], 1.0)
+    ),
     "linear_act_mul: gate_weight must be torch.float32 like x, but got torch.float16": (
         lambda x: ops.linear_act_mul(x, x.half(), x, None, None, "gelu")
     ),

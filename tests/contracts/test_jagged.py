@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LOSS_CASES, joined, over_cases
+from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LORA, LOSS_CASES, joined, over_cases
 from helpers import assert_same, result_and_grads
 from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
@@ -24,7 +24,7 @@ ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS and case not i
 @pytest.mark.parametrize("shape", [(7, 16), (7, 3, 16)])
 def test_is_like_its_rows(device, case, shape):
     def nested(*tensors):
-        count = 1 if case in LINEAR_CASES else sum(t.shape == shape for t in tensors)
+        count = 1 if case in (*LINEAR_CASES, LORA) else sum(t.shape == shape for t in tensors)
         return [*(nested_tensor_from_jagged(t, offsets) for t in tensors[:count]), *tensors[count:]]
 
     def values(x, *others):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import LINEAR_CASES, over_cases
+from cases import LINEAR_CASES, LORA, over_cases
 from helpers import HALVES, assert_same, over_dtypes, result_and_grads
 from linear_helpers import (
     FUSED_SHAPES,
@@ -43,7 +43,7 @@ LAYOUTS = {
 }
 
 
-@over_cases(LINEAR_CASES)
+@over_cases([*LINEAR_CASES, LORA])
 @over_dtypes([torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("rows", [2, 25])
 def test_every_layout(device, case, dtype, rows):
@@ -60,7 +60,7 @@ def test_every_layout(device, case, dtype, rows):
             assert case(*views[:-1]).is_contiguous()
 
 
-@over_cases(LINEAR_CASES)
+@over_cases([*LINEAR_CASES, LORA])
 @pytest.mark.parametrize(
     ("shape", "width", "outputs"),
     [

@@ -59,6 +59,7 @@ SCHEMAS = [
     "rms_rotary(Tensor x, Tensor? weight, Tensor cos, Tensor sin, "
     'float eps=9.9999999999999995e-07, float offset=0., str pairs="halves", int? width=None) '
     "-> Tensor",
+    "lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor a, Tensor b, float scale) -> Tensor",
     # A compiled package, such as AOTInductor's, may call these by name.
     "_rms_rotary_backward(Tensor grad, Tensor x, Tensor? weight, Tensor cos, Tensor sin, "
     "float eps, float offset, str pairs, int? width, bool needs_x, bool needs_weight) "
@@ -92,6 +93,13 @@ SCHEMAS = [
     "_gated_mlp_last_layer(Tensor product, Tensor out_weight, Tensor? out_bias) -> Tensor",
     "_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, "
     "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
+    "_lora_linear_training(Tensor x, Tensor weight, Tensor? bias, Tensor a, Tensor b, float scale) "
+    "-> (Tensor, Tensor)",
+    "_lora_b_backward(Tensor[] grads, Tensor[] a, Tensor[] b, float[] scales, float[] boosts, "
+    "int[] counts, Tensor low, bool trains_b) -> (Tensor, Tensor, Tensor[])",
+    "_lora_a_backward(Tensor x, Tensor[] a, Tensor?[] masks, Tensor low_grad) -> Tensor[]",
+    "_lora_input_backward(Tensor[] grads, Tensor[] weights, Tensor low_grad, Tensor down, "
+    "Tensor?[] masks, Tensor[] a) -> Tensor",
     "_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor? bias, "
     "float eps, float offset, bool is_centred, bool needs_x, bool needs_weight, bool needs_bias) "
     "-> (Tensor, Tensor, Tensor)",

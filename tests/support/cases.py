@@ -9,6 +9,7 @@ import fused_ops
 from fused_ops._dispatch.operator import OPERATORS
 from fused_ops.experts._samples import ExpertsSample
 from fused_ops.linear._samples import LinearSample
+from fused_ops.lora._operator import LoraSample
 from fused_ops.losses._operators import LossSample
 
 
@@ -29,7 +30,8 @@ def _with_one_result(sample):
 
 
 CASES = [_with_one_result(sample) for each in OPERATORS.values() for sample in each.samples]
-LINEAR_CASES = [case for case in CASES if isinstance(case, LinearSample)]
+(LORA,) = (case for case in CASES if isinstance(case, LoraSample))
+LINEAR_CASES = [case for case in CASES if isinstance(case, LinearSample) and case is not LORA]
 LOSS_CASES = [case for case in CASES if isinstance(case, LossSample)]
 EXPERTS_CASES = [case for case in CASES if isinstance(case, ExpertsSample)]
 IN_PLACE_CASES = [case for case in CASES if not OPERATORS[case.name].flops]  # They read any layout.

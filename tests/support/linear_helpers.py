@@ -35,6 +35,10 @@ FUSED_SHAPES = {
 def eager(case, *tensors):
     """What a user would write in plain PyTorch."""
     named = case.named_arguments(*tensors)
+    if case.name == "lora_linear":
+        x, weight, bias, a, b, scale = case.arguments(*tensors)
+        term = F.linear(F.linear(x, a.to(x.dtype)), b.to(x.dtype))
+        return F.linear(x, weight, bias) + term * scale
 
     def layer(x, prefix):
         return F.linear(x, named[f"{prefix}weight"], named.get(f"{prefix}bias"))

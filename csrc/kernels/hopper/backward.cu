@@ -10,25 +10,23 @@ static_assert(fused_strip_count(PairTiling::kRows) == PairTiling::kConsumerWarps
 constexpr int64_t kShortSum = 384;
 
 template <class Problem>
-void run_backward(Gpu gpu, const Matrix& grad, const Matrix& out_weight, const GateGradients& g) {
+void run_backward(Gpu gpu, const LastLayerGradient& last, const GateGradients& g) {
   static_assert(kTileOf<Problem> == kBackwardTile, "The rule counts on this shape.");
-  run_gemm(gpu, Problem::of(grad, out_weight, g),
-           DenseSchedule<Problem>(grad.rows, out_weight.columns, grad.columns));
+  const Problem problem = Problem::of(last, g);
+  run_gemm(gpu, problem,
+           DenseSchedule<Problem>(last.grad.rows, problem.width, problem.input.depth));
 }
 
 }  // namespace hopper
 
-void fused_gate_gradients(Gpu gpu, const Matrix& grad, const Matrix& out_weight,
-                          const GateGradients& g) {
+void fused_gate_gradients(Gpu gpu, const LastLayerGradient& last, const GateGradients& g) {
   using namespace hopper;
   math::visit_half_and_activation(
-      grad.buffer.dtype, g.activation, [&]<class T, class Activation>() {
-        if (grad.columns <= kShortSum) {
-          run_backward<Backward<T, Activation, PairTiling, /*kBuffers=*/4>>(gpu, grad, out_weight,
-                                                                            g);
+      last.grad.buffer.dtype, g.activation, [&]<class T, class Activation>() {
+        if (last.grad.columns <= kShortSum) {
+          run_backward<Backward<T, Activation, PairTiling, /*kBuffers=*/4>>(gpu, last, g);
         } else {
-          run_backward<Backward<T, Activation, PairTiling, /*kBuffers=*/2>>(gpu, grad, out_weight,
-                                                                            g);
+          run_backward<Backward<T, Activation, PairTiling, /*kBuffers=*/2>>(gpu, last, g);
         }
       });
 }

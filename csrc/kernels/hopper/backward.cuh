@@ -17,31 +17,34 @@ struct Backward {
   static constexpr int kTileWidth = Tiling::kBoxes * kBoxColumns;
   static constexpr bool kDepthIsRows = true;
 
-  DenseRows input;
-  CUtensorMap weight, projections[2], grads[2], product;  // The gate's, then the value's.
-  float* strip_sums[2];                                   // Or null.
+  ChainedRows<2> input;  // The last layer's gradient, and then that of its adapters' `low`.
+  CUtensorMap weights[2];
+  CUtensorMap projections[2], grads[2], product;  // The gate's, then the value's.
+  float* strip_sums[2];                           // Or null.
   int64_t strip_stride;
   int strips, width;
   bool keeps_product;
 
-  static Backward of(const Matrix& grad, const Matrix& out_weight, const GateGradients& g) {
+  static Backward of(const LastLayerGradient& last, const GateGradients& g) {
     const auto fragments = [](const Matrix& m) { return make_tensor_map(m, kFragmentRows); };
-    return {DenseRows::of(grad, Tiling::kRows),
-            make_tensor_map(out_weight, kStageDepth),
-            {fragments(g.projections.gate), fragments(g.projections.value)},
-            {fragments(g.grads.gate), fragments(g.grads.value)},
-            fragments(g.product),
-            {g.strip_sums.gate.data<float>(), g.strip_sums.value.data<float>()},
-            g.strip_sums.gate.row_stride,
-            int(g.strip_sums.gate.rows),
-            int(out_weight.columns),
-            bool(g.product)};
+    return {
+        ChainedRows<2>::of({{last.grad, last.low_grad}}, Tiling::kRows),
+        {make_tensor_map(last.out_weight, kStageDepth), make_tensor_map(last.down, kStageDepth)},
+        {fragments(g.projections.gate), fragments(g.projections.value)},
+        {fragments(g.grads.gate), fragments(g.grads.value)},
+        fragments(g.product),
+        {g.strip_sums.gate.data<float>(), g.strip_sums.value.data<float>()},
+        g.strip_sums.gate.row_stride,
+        int(g.strip_sums.gate.rows),
+        int(last.out_weight.columns),
+        bool(g.product)};
   }
 
-  __device__ void prefetch_maps() const { prefetch_map(input.map), prefetch_map(weight); }
+  __device__ void prefetch_maps() const { prefetch_map(input.maps[0]), prefetch_map(weights[0]); }
 
   __device__ Box weight_box(int box, Corner corner, int depth) const {
-    return {weight, depth, corner.column + box * kBoxColumns};
+    const auto [is_low, term] = input.locate(depth);
+    return {weights[is_low], term, corner.column + box * kBoxColumns};
   }
 
   class Epilogue {

@@ -10,7 +10,8 @@ using SmallTiling = Tiling<TilingOptions{
 template <class Problem, Tile kTile>
 void run_forward(Gpu gpu, const GatedProjection& p) {
   static_assert(kTileOf<Problem> == kTile, "The rule counts on this shape.");
-  run_gemm(gpu, Problem::of(p), DenseSchedule<Problem>(p.x.rows, p.product.columns, p.x.columns));
+  const Problem problem = Problem::of(p);
+  run_gemm(gpu, problem, DenseSchedule<Problem>(p.x.rows, p.product.columns, problem.input.depth));
 }
 
 }  // namespace hopper

@@ -17,31 +17,41 @@ struct Forward {
   static constexpr bool kDepthIsRows = false;
   static constexpr int kBuffers = 2;  // For each warp's stores. More would cost a stage.
 
-  DenseRows input;
-  CUtensorMap weights[2], product, projections[2];  // The gate's, then the value's.
-  const uint16_t* biases[2];                        // Or null.
+  ChainedRows<2> input;  // x, and then any adapters' `low`.
+  // Each pair has the gate's, then the value's. The weights have a pair for each input.
+  CUtensorMap weights[2][2], product, projections[2];
+  int first_ranks[2];         // Where each one's adapters begin in `low`.
+  const uint16_t* biases[2];  // Or null.
   int width;
   bool keeps_projections;
 
   static Forward of(const GatedProjection& p) {
-    return {DenseRows::of(p.x, Tiling::kRows),
-            {make_tensor_map(p.weights.gate, kBoxColumns),
-             make_tensor_map(p.weights.value, kBoxColumns)},
-            make_tensor_map(p.product, kFragmentRows),
-            {make_tensor_map(p.projections.gate, kFragmentRows),
-             make_tensor_map(p.projections.value, kFragmentRows)},
+    const auto boxes = [](const Matrix& m) { return make_tensor_map(m, kBoxColumns); };
+    const auto fragments = [](const Matrix& m) { return make_tensor_map(m, kFragmentRows); };
+    // A layer without adapters reads the other's beyond their edge, where TMA gives zeros.
+    const auto [gate, value] = p.ups;
+    const bool has_gate = gate.columns > 0, has_value = value.columns > 0;
+    const int beyond = round_up(p.low.columns, kStageDepth);
+    return {ChainedRows<2>::of({{p.x, p.low}}, Tiling::kRows),
+            {{boxes(p.weights.gate), boxes(p.weights.value)},
+             {boxes(has_gate ? gate : value), boxes(has_value ? value : gate)}},
+            fragments(p.product),
+            {fragments(p.projections.gate), fragments(p.projections.value)},
+            {has_gate ? 0 : beyond, has_value ? int(gate.columns) : beyond},
             {p.biases.gate.data<uint16_t>(), p.biases.value.data<uint16_t>()},
             int(p.product.columns),
             bool(p.projections.gate)};
   }
 
   __device__ void prefetch_maps() const {
-    prefetch_map(input.map), prefetch_map(weights[0]), prefetch_map(weights[1]),
+    prefetch_map(input.maps[0]), prefetch_map(weights[0][0]), prefetch_map(weights[0][1]),
         prefetch_map(product);
   }
 
   __device__ Box weight_box(int box, Corner corner, int depth) const {
-    return {weights[box % 2], corner.column + box / 2 * kBoxColumns, depth};
+    const auto [is_low, term] = input.locate(depth);
+    return {weights[is_low][box % 2], corner.column + box / 2 * kBoxColumns,
+            is_low ? term - first_ranks[box % 2] : term};
   }
 
   class Epilogue {

@@ -3,6 +3,9 @@
 // open(corner) gives a function that loads one stage: (first term, place, barrier).
 #pragma once
 
+#include <climits>
+#include <span>
+
 #include "kernels/hopper/problem.cuh"
 
 namespace fused_ops::hopper {
@@ -23,6 +26,48 @@ struct DenseRows : InputTraits {
   __device__ __forceinline__ auto open(Corner corner) const {
     return [this, corner](int depth, SharedAddress to, Barrier landed) {
       Box{map, corner.row, depth}.load(to, landed);
+    };
+  }
+};
+
+// Matrices of equal height, as if they stood side by side. Each starts a new stage, and TMA fills
+// the rest of its last one with zeros. So an adapter's rank is just one more stage of a layer's
+// sum.
+template <int kMost>
+struct ChainedRows : InputTraits {
+  CUtensorMap maps[kMost];
+  int starts[kMost], depth;
+
+  // Matrices without columns, at the end, are left out.
+  static ChainedRows of(std::span<const Matrix> matrices, int rows) {
+    ChainedRows chain{};
+    for (size_t i = 0; i < kMost; ++i) {
+      const bool exists = i < matrices.size() && matrices[i].columns > 0;
+      chain.starts[i] = exists ? chain.depth : INT_MAX;
+      if (!exists) continue;
+      chain.maps[i] = make_tensor_map(matrices[i], rows);
+      chain.depth += round_up(matrices[i].columns, kStageDepth);
+    }
+    return chain;
+  }
+
+  struct Place {
+    int matrix, column;
+  };
+
+  __device__ __forceinline__ Place locate(int term) const {
+    Place place{0, term};
+#pragma unroll
+    for (int i = 1; i < kMost; ++i) {
+      if (term >= starts[i]) place = {i, term - starts[i]};
+    }
+    return place;
+  }
+
+  __device__ __forceinline__ auto open(Corner corner) const {
+    return [this, corner](int term, SharedAddress to, Barrier landed) {
+      const auto [matrix, column] = locate(term);
+      Box{maps[matrix], corner.row, column}.load(to, landed);
     };
   }
 };

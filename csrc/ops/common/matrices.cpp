@@ -32,6 +32,26 @@ Tensor empty_rows(const Tensor& model, int64_t columns) {
   return Tensor::empty(sizes, model.scalar_type(), model.device());
 }
 
+Tensor empty_matrix(const Tensor& model, int64_t rows, int64_t columns) {
+  return Tensor::empty(Shape{rows, columns}, model.scalar_type(), model.device());
+}
+
+Tensor transposed(const Tensor& matrix) {
+  const auto [_, sizes, strides] = matrix.view();
+  return matrix.alias(Shape{sizes[1], sizes[0]}, Shape{strides[1], strides[0]});
+}
+
+Tensor columns_of(const Tensor& matrix, int64_t first, int64_t count) {
+  const auto [_, sizes, strides] = matrix.view();
+  return matrix.alias(Shape{sizes[0], count}, strides, first * strides[1]);
+}
+
+Tensor product_of(const Tensor& left, const Tensor& right) {
+  Tensor result = empty_matrix(left, left.sizes()[0], right.sizes()[1]);
+  aten_mm(left, right, result);
+  return result;
+}
+
 Tensor padded(const Tensor& tensor, int dim, int64_t size) {
   Shape sizes(tensor.sizes().begin(), tensor.sizes().end());
   const int64_t own = std::exchange(sizes[dim], size);

@@ -14,6 +14,15 @@ Tensor as_rows(const Tensor& tensor);
 // A contiguous tensor with the rows of `model`, and `columns` in the last dimension.
 Tensor empty_rows(const Tensor& model, int64_t columns);
 
+// A matrix with the dtype and the device of `model`.
+Tensor empty_matrix(const Tensor& model, int64_t rows, int64_t columns);
+
+// Views, of which autograd does not know.
+Tensor transposed(const Tensor& matrix);
+Tensor columns_of(const Tensor& matrix, int64_t first, int64_t count);
+
+Tensor product_of(const Tensor& left, const Tensor& right);
+
 // A contiguous copy with zeros at the end of `dim`, up to `size`.
 Tensor padded(const Tensor& tensor, int dim, int64_t size);
 

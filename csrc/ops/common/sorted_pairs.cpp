@@ -5,11 +5,6 @@
 namespace fused_ops {
 namespace {
 
-Tensor transposed(const Tensor& matrix) {
-  const auto [buffer, sizes, strides] = matrix.view();
-  return matrix.alias(Shape{sizes[1], sizes[0]}, Shape{strides[1], strides[0]});
-}
-
 Tensor layer_of(const Tensor& stack, int64_t layer) {
   const auto [buffer, sizes, strides] = stack.view();
   return stack.alias(sizes.subspan(1), strides.subspan(1), layer * strides[0]);

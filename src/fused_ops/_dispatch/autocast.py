@@ -81,7 +81,7 @@ def _is_eligible(arg: Any, device: str) -> bool:
 
 def narrowed_arguments(operator: Operator, args: Sequence[Any], device: str) -> list[Any]:
     pairs = zip(operator.schema.names, args, strict=False)
-    return [narrowed([a], device)[0] if operator.is_cast_by_autocast(n) else a for n, a in pairs]
+    return [narrowed([a], device)[0] if operator.is_cast_by_autocast(n, a) else a for n, a in pairs]
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,8 @@ from torch.autograd import profiler
 from fused_ops._dispatch.operator import OPERATORS
 
 _PREFIX = "fused_ops::"
+# A patched model runs its adapters in steps, of which these two give the layers' results.
+_STEPS = {"_lora_project": "lora_linear", "_lora_gate": "lora_gate"}
 
 
 def _encloses(outer: Any, inner: Any) -> bool:
@@ -45,14 +47,14 @@ class Observer:
                 outer.append(event)
 
     def operators(self, label: str | None = None) -> list[str]:
-        """Each call of a public operator, other than by a backward, in order.
+        """Each call of an operator that users know, other than by a backward, in order.
 
         With a label, only the calls inside a `record_function` of that name.
         """
         ranges = self._by_name[label or ""]
         calls = (c for c in self._calls if not label or any(_encloses(r, c) for r in ranges))
         names = (re.sub(r"^_(\w+)_training$", r"\1", c.name().removeprefix(_PREFIX)) for c in calls)
-        return [name for name in names if name in OPERATORS]
+        return [_STEPS.get(name, name) for name in names if name in OPERATORS or name in _STEPS]
 
     def has_entered(self, label: str) -> bool:
         return bool(self._by_name[label])

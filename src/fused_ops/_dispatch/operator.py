@@ -104,8 +104,8 @@ class Operator(ABC):
     def sharding(self, *args: Any, **kwargs: Any) -> Rule:
         """The dimensions along which the work can be split."""
 
-    def is_cast_by_autocast(self, name: str) -> bool:
-        """With `casts_like_linear`, whether the parameter of that name is among those cast."""
+    def is_cast_by_autocast(self, name: str, argument: Any) -> bool:
+        """With `casts_like_linear`, whether this argument of that parameter is cast."""
         return True
 
     def around_kernel(self, call: Call) -> Call:
@@ -164,7 +164,9 @@ def differentiate(
         pairs = zip(results, as_tuple(grad), strict=True)
         used = [(result, g) for result, g in pairs if result.requires_grad and g is not None]
         outputs, grads = zip(*used, strict=True)
-        found = torch.autograd.grad(outputs, [*inputs.values()], grads, create_graph=create_graph)
+        found = torch.autograd.grad(
+            outputs, [*inputs.values()], grads, create_graph=create_graph, allow_unused=True
+        )
     return dict(zip(inputs, found, strict=True))
 
 

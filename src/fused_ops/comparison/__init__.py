@@ -18,9 +18,9 @@ from fused_ops.comparison._calls import Call, take_gradients
 from fused_ops.comparison._copies import ReachesOriginalError, Shield, copy_sharing_weights
 from fused_ops.comparison._result import Comparison, Cost, Difference
 from fused_ops.patching import Fusion, PatchReport, patch, unpatch
-from fused_ops.patching._install import PATCH
 from fused_ops.patching._report import explained
 from fused_ops.patching._reporting import report_of
+from fused_ops.patching._tracing.guards import PATCH
 
 __all__ = ["Comparison", "Cost", "Difference", "compare"]
 

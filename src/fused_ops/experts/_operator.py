@@ -78,7 +78,7 @@ class GatedExperts(Operator):
     def reference(self, x: Tensor, index: Tensor, scores: Tensor, *rest: Any) -> Tensor:
         return mixture(x, index, scores, Experts(*rest))
 
-    def is_cast_by_autocast(self, name: str) -> bool:
+    def is_cast_by_autocast(self, name: str, argument: Any) -> bool:
         return name != "scores"
 
     def flops(

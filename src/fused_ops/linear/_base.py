@@ -1,7 +1,7 @@
-"""What the descriptions of the three linear operators share.
+"""What the descriptions of the linear operators share.
 
-They save gate and value, from which every gradient starts. So `x` is saved only for a weight's
-gradient, and no bias is.
+The gated ones save gate and value, from which every gradient starts. So `x` is saved only for a
+weight's gradient, and no bias is.
 """
 
 import math

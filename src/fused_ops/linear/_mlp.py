@@ -25,6 +25,7 @@ from fused_ops.linear._backward import (
     through_layer,
 )
 from fused_ops.linear._base import Bias, empty_rows, row_rule
+from fused_ops.linear._last_layer import last_layer_node, placeholder_for
 from fused_ops.linear._padding import padded, pays_to_pad
 from fused_ops.linear._samples import LinearSample
 from fused_ops.linear._separate import BOTH_LAYERS, TwoLayers, differentiate_both
@@ -97,24 +98,15 @@ class GatedMlp(TwoLayers):
         return choose
 
     def _in_two_nodes(self) -> Call:
-        """A checkpoint recomputes until the last tensor is saved, so save before the last layer.
-
-        The first node does the whole backward. Its placeholder for the result takes the gradient.
-        """
         forward, backward = passes_of(self, self._before_last_layer)
 
         def start(ctx: Any, *args: Any) -> Any:
             last_layer, *intermediates = forward(ctx, *args)
             product, weight, _ = last_layer.args
-            shape = *product.shape[:-1], weight.shape[0]
-            return product.new_empty_strided(shape, [0] * len(shape)), *intermediates, last_layer
-
-        def finish(ctx: Any, placeholder: Tensor, last_layer: Call) -> Any:
-            with private.below_autograd():
-                return last_layer()
+            return placeholder_for(product, weight), *intermediates, last_layer
 
         first = function_of(self.name, start, lambda ctx, *grads: backward(ctx, *grads[:-1]))
-        second = function_of(f"{self.name}_last_layer", finish, lambda ctx, grad: (grad, None))
+        second = last_layer_node(self.name)
 
         def record(*args: Any) -> Any:
             self.check(*args)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from fused_ops._dispatch.checks import Checks
-from fused_ops.patching._install import PATCH, base_of, give_subclass, install, uninstall
+from fused_ops.patching._install import base_of, give_subclass, install, uninstall
 from fused_ops.patching._integrations.pipelines import named_modules
 from fused_ops.patching._report import Fusion, PatchReport, Refusal
 from fused_ops.patching._reporting import ancestors, report_of
@@ -16,6 +16,7 @@ from fused_ops.patching._rewriting.expectations import resembles
 from fused_ops.patching._rewriting.findings import KINDS
 from fused_ops.patching._rewriting.logits import only_passes_on
 from fused_ops.patching._rewriting.module import Options, Rewriter
+from fused_ops.patching._tracing.guards import PATCH
 
 __all__ = ["Fusion", "PatchReport", "Refusal", "patch", "unpatch"]
 
@@ -32,7 +33,7 @@ def patch(
     keep_logits: bool = True,
     head: str | None = None,
 ) -> PatchReport:
-    """Makes a model's gated blocks, experts, norms, rotary embeddings and loss use our operators.
+    """Makes a model's gated blocks, experts, adapters, norms, rotations and loss use our operators.
 
     It works in place. Each part is recognised by what it computes, and left alone when in doubt.
     Parameters, state dict keys and hooks stay as they are. Patching again is harmless.
@@ -40,7 +41,7 @@ def patch(
     Args:
         model: Any module, or a pipeline of diffusers or transformers.
         only: The kinds of fusion to apply, by default all. They are "gate", "norm", "rotary",
-            "loss" and "experts".
+            "loss", "experts" and "lora".
         keep_logits: If False, a language model that is called with labels in training mode never
             builds its logits, and returns None in their place.
         head: The name of the output layer, as in `named_modules()`, if the model does not say it.

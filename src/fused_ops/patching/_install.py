@@ -21,10 +21,8 @@ from fused_ops._runtime.torch_private import without_modes
 from fused_ops.patching._rewriting.module import Options, Patch, Rewriter
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import function_from
-from fused_ops.patching._tracing.calls import BASE
-from fused_ops.patching._tracing.guards import is_method
+from fused_ops.patching._tracing.guards import BASE, PATCH, is_method
 
-PATCH = "_fused_ops_patch"
 _METHODS = "forward", "_apply_gate"
 _DISPATCHER = """
 def {name}(self, /, *args, **kwargs):

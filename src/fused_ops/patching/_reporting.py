@@ -60,6 +60,8 @@ def _fusions(
 
 def _is_expected(module: nn.Module, patch: Patch, kind: str) -> bool:
     found = patch.findings
+    if kind == "lora":
+        return kind in found.reasons
     if kind == "gate" and not (found.multiplies or kind in found.reasons):
         return False
     if kind == "rotary" and kind in found.places:  # That may be in its attention processor.

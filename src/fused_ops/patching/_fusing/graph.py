@@ -8,6 +8,7 @@ from typing import Any
 from fused_ops.patching._fusing.formula import upstream
 from fused_ops.patching._fusing.match import Fused, Match, Node, results_of
 from fused_ops.patching._tracing.steps import (
+    ADAPTED,
     ALLOCATING,
     CASTS,
     PURE,
@@ -25,6 +26,12 @@ def measures_for(steps: Collection[Step], stops: Collection[Step] = ()) -> list[
         return [each for each in step.operands() if each.is_measure]
 
     return upstream((each for step in steps for each in measures(step)), stops, measures)
+
+
+def adapted_calls(nodes: Sequence[Node]) -> list[Step]:
+    """In the order in which they run."""
+    parts = (adapted_calls(n.fallback) if isinstance(n, Fused) else [n] for n in nodes)
+    return [step for part in parts for step in part if step.operation == ADAPTED]
 
 
 def _may_alias(step: Step) -> bool:
@@ -106,6 +113,8 @@ class Graph:
                 is_delayed = not delayed.isdisjoint(node.operands())
                 (after if is_delayed else before).append(node)
                 delayed.update(results_of(node) if is_delayed else ())
+        if adapted_calls([*before, *nodes, *after]) != adapted_calls(self.nodes[: last + 1]):
+            return False
         steps = upstream(match.results, (), lambda s: [o for o in s.operands() if o in covered])
         # Of the steps in a fused node, only the results have a value.
         computed = {step for node in self.nodes for step in results_of(node)}

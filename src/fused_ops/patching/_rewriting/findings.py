@@ -11,7 +11,7 @@ from fused_ops.patching._syntax.cutting import assigned_name
 from fused_ops.patching._syntax.errors import Line
 from fused_ops.patching._tracing.steps import Step
 
-KINDS = ("gate", "norm", "rotary", "loss", "experts")
+KINDS = ("gate", "norm", "rotary", "loss", "experts", "lora")
 NOTHING_FOUND = {
     "gate": "it has no gate that fused_ops can compute",
     "norm": "it has no norm that fused_ops can compute",

@@ -24,7 +24,7 @@ from fused_ops.patching._syntax.errors import Line, UnsupportedError
 from fused_ops.patching._syntax.names import Names
 from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses, uses_after_each
-from fused_ops.patching._tracing.calls import DROPOUT, OMITTED, Calls, Integrations
+from fused_ops.patching._tracing.calls import ADAPTERS, DROPOUT, OMITTED, Calls, Integrations
 from fused_ops.patching._tracing.trace import Dropping, Trace
 from fused_ops.patching._tracing.tracer import Tracer
 
@@ -113,7 +113,8 @@ class FunctionRewriter:
 
     def _traced(self, instructions: Sequence[ast.stmt], place: _Place) -> Tracer:
         trace = Trace(self._function, self._names, self._findings.options, place.dropping)
-        calls = Calls(trace, INTEGRATIONS, place.distrusted or ())
+        unwanted = () if "lora" in self._kinds else [id(ADAPTERS)]
+        calls = Calls(trace, INTEGRATIONS, {*(place.distrusted or ()), *unwanted})
         variables = self._variables | self._names.temporaries
         tracer = Tracer(calls, variables, place.examples, place.arguments)
         tracer.run(instructions)
@@ -167,7 +168,7 @@ class FunctionRewriter:
         for node in graph.fusions:
             self._findings.add(node, place.is_first, place.is_current and holds)
         # Only a gate, with its layers, gains on what a compiler makes of the original steps.
-        has_gate = any(node.kind == "gate" for node in own)
+        has_gate = any(node.kind == "gate" for node in own) and ADAPTERS not in tracer.calls.inlined
         is_wanted = f"not {writer.call(is_overridden)}" if has_gate else writer.call(runs_eagerly)
         conditions = [is_wanted, *(each.source for each in trace.guards)]
         choice = parsed(f"if {self._decide}({' and '.join(conditions)}): pass")
@@ -266,7 +267,8 @@ def _with_less_trust(place: _Place, fusions: Sequence[Fused], inlined: Sequence[
     outputs = [layer.example for node in whole for layer in node.match.results[0].callers[-1:]]
     layers = [each for each in inlined if hasattr(each, "in_features")]
     guesses = [each for each in (DROPOUT, OMITTED) if each in inlined]
-    for group in ([*outputs, *guesses], layers, inlined):
+    adapters = (guesses or [ADAPTERS]) if ADAPTERS in inlined else []
+    for group in (adapters, [*outputs, *guesses], layers, inlined):
         if group and place.distrusted is not None:
             return replace(place, distrusted=place.distrusted | {*map(id, group)})
     return replace(place, distrusted=None)

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.overrides import is_from_torch
-from fused_ops.patching._integrations import transformers_experts
+from fused_ops.patching._integrations import peft_lora, transformers_experts
+from fused_ops.patching._rewriting import adapted_layers
 from fused_ops.patching._rewriting.expectations import head_of, labels_of, resembles
 from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._rewriting.function import FunctionRewriter
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import beneath_decorators, parameters_of, with_decorators
+from fused_ops.patching._tracing.adapters import Reader, reader_of
 from fused_ops.patching._tracing.trace import Dropping, is_constant
 
 
@@ -38,6 +40,8 @@ class Patch:
     findings: Findings = field(default_factory=Findings)
     methods: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Each gets the class's present function, and gives the one to run in its place, or None."""
+    reader: Reader | None = None
+    """For a layer with adapters."""
 
     def without(self, methods: Collection[str], reason: str) -> "Patch":
         """`reason` may have a place for the method's name."""
@@ -78,7 +82,7 @@ class Rewriter:
 
 
 def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
-    """Returns whether the module has code of its own."""
+    """Returns whether that took a trace, which modules that are alike can share."""
     forward, kinds = inspect.getattr_static(base, "forward"), set(patch.options.kinds) - {"experts"}
     findings, (_, keep_logits, head) = patch.findings, patch.options
 
@@ -107,7 +111,8 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
         except Exception as error:  # Reading a stranger's objects can raise anything.
             for kind in kinds:
                 findings.operators.pop(kind, None)
-                findings.reasons[kind] = _reason(error, chain)
+                if kind != "lora":  # Its children's adapters have patches of their own.
+                    findings.reasons[kind] = _reason(error, chain)
 
     if hasattr(base, "_apply_gate"):
         if "experts" in patch.options.kinds and resembles(module, forward, "experts"):
@@ -116,14 +121,18 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
                 "forward", ["experts"], lambda chain, _: rewrite(chain[0], findings, module, base)
             )
         attempt("_apply_gate", kinds & {"gate"}, rewritten)
-    elif type(forward) is FunctionType and not is_from_torch(inspect.unwrap(forward)):
-        attempt(
-            "forward",
-            kinds if resembles(module, forward, "loss", head) else kinds - {"loss"},
-            rewritten,
-        )
-    else:
+        return True
+    if type(forward) is not FunctionType or is_from_torch(inspect.unwrap(forward)):
         return False
+    if "lora" in kinds and not private.MISSING_GUARDS:
+        patch.reader = adapted_layers.reader_for(module, base, forward, findings)
+    if patch.reader:
+        new = adapted_layers.fused_forward(forward, patch.reader, findings)
+        patch.methods["forward"] = _while_unchanged([forward], new)
+    if patch.reader or peft_lora.is_lora_layer(base):
+        return not peft_lora.is_lora_layer(base)
+    has_loss = resembles(module, forward, "loss", head)
+    attempt("forward", kinds if has_loss else kinds - {"loss"}, rewritten)
     return True
 
 
@@ -162,4 +171,4 @@ def _likeness(value: Any, options: Collection[str], depth: int = 3) -> Any:
         return type(value), found
     for store in (private.PARAMETERS, private.BUFFERS, private.CHILDREN):
         found[store] = {n: _likeness(each, options, depth) for n, each in members[store].items()}
-    return type(value), found, private.runs_only_forward(value)
+    return type(value), found, private.runs_only_forward(value), reader_of(value)

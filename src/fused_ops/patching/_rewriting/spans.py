@@ -15,7 +15,7 @@ from fused_ops.patching._syntax.cutting import joined
 from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses
 from fused_ops.patching._tracing.interpreter import RESULT
-from fused_ops.patching._tracing.steps import Form, Step, steps_in
+from fused_ops.patching._tracing.steps import ADAPTED, Form, Step, steps_in
 from fused_ops.patching._tracing.tracer import Tracer
 from fused_ops.patching._tracing.writer import Writer
 
@@ -41,7 +41,8 @@ def find(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
         # A span that also makes the operator's input can tell that nothing else has that tensor.
         origin = graph.origin(first)
         if graph.is_private(first) and origin.stretch == node.steps[-1].stretch:
-            indices.update([origin.instruction] if origin.operation in ("linear", "head") else [])
+            is_layer = origin.operation in ("linear", "head", ADAPTED)
+            indices.update([origin.instruction] if is_layer else [])
         ranges.append((min(indices), max(indices) + 1))
     spans: dict[int, int] = {}
     for start, end in sorted(ranges):

@@ -6,7 +6,7 @@ from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._fusing.recogniser import matches
 from fused_ops.patching._integrations.peft import snapshot
-from fused_ops.patching._rules import gates, losses, norms, rotations
+from fused_ops.patching._rules import adapters, gates, losses, norms, rotations
 
 Rule = Callable[[Graph, Match], Iterable[Match]]
 
@@ -17,6 +17,7 @@ RULES: list[tuple[str, Rule]] = [
     ("rotary", rotations.rms_rotary),
     ("rotary", rotations.rotary_qk),
     ("act_mul", gates.glu),
+    ("act_mul", adapters.gated),
     ("act_mul", gates.linear_act_mul),
     ("glu", gates.linear_glu),
     ("linear_act_mul", gates.gated_mlp),
@@ -38,3 +39,5 @@ def fuse(graph: Graph, kinds: Collection[str], drops_logits: bool) -> None:
         for node in graph.fusions:
             if node.match.operator == operator and node in graph.nodes:
                 any(graph.fuse(node.kind, match) for match in rule(graph, node.match))
+    for match in adapters.shared_inputs(graph):
+        graph.fuse("lora", match)

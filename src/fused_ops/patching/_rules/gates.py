@@ -15,7 +15,7 @@ from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._fusing.recogniser import Pattern, Probes
 from fused_ops.patching._rules.gate_plans import planner
 from fused_ops.patching._rules.halving import find_halving
-from fused_ops.patching._tracing.steps import CLAMPS, CURVES, Form, Step
+from fused_ops.patching._tracing.steps import ADAPTED, CLAMPS, CURVES, Form, Step
 
 # Each is elementwise, continuous and without state. So values on a grid tell all about a formula
 # made of them, but for its derivative at a kink.
@@ -67,7 +67,7 @@ PATTERN = Pattern("gate", 2, _understands, _is_plausible, _probes, _candidates, 
 
 def _is_projected(step: Step) -> bool:
     """Whether it may come from a layer or a packed tensor, with more than one feature."""
-    if step.form == Form.CHILD or step.operation == "linear":
+    if step.form == Form.CHILD or step.operation in ("linear", ADAPTED):
         layers = step.args[:1] if step.form == Form.CHILD else step.callers[-1:]
         return all(vars(layer.example).get("out_features") != 1 for layer in layers)
     is_source = step.operation in ("variable", "chunk", "split")
@@ -80,7 +80,7 @@ def is_gated_block(product: Match) -> bool:
     return bool(find_halving(*inputs)) or all(map(_is_projected, inputs))
 
 
-def _layer(step: Step) -> tuple[Any, Any, Any] | None:
+def linear_parts(step: Step) -> tuple[Any, Any, Any] | None:
     """The input, the weight and the bias of a linear layer."""
     named = step.named("input", "weight", "bias")
     is_linear = step.operation == "linear"
@@ -89,7 +89,7 @@ def _layer(step: Step) -> tuple[Any, Any, Any] | None:
 
 def _output_layers(graph: Graph, product: Match) -> Iterator[tuple[Step, Any, Any]]:
     for user in graph.users[product.results[0]]:
-        if (layer := _layer(user)) and layer[0] in product.results:
+        if (layer := linear_parts(user)) and layer[0] in product.results:
             yield user, *layer[1:]
 
 
@@ -102,7 +102,7 @@ def glu(graph: Graph, product: Match) -> Iterator[Match]:
 
 def linear_act_mul(graph: Graph, product: Match) -> Iterator[Match]:
     gate, value, activation, *clamp = product.arguments
-    first, second = _layer(gate), _layer(value)
+    first, second = linear_parts(gate), linear_parts(value)
     if first and second and first[0] is second[0] and clamp == [None, 0]:
         arguments = first[0], first[1], second[1], first[2], second[2], activation
         yield Match("linear_act_mul", arguments, product.results, planner=planner)
@@ -110,7 +110,7 @@ def linear_act_mul(graph: Graph, product: Match) -> Iterator[Match]:
 
 def linear_glu(graph: Graph, product: Match) -> Iterator[Match]:
     packed, activation, dim, gate, *clamp = product.arguments
-    if (layer := _layer(packed)) and dim == -1 and clamp == [None, 0]:
+    if (layer := linear_parts(packed)) and dim == -1 and clamp == [None, 0]:
         arguments = *layer, activation, gate
         yield Match("linear_glu", arguments, product.results, planner=planner, sizes=product.sizes)
 

@@ -13,7 +13,8 @@ from torch import nn
 from fused_ops._runtime.overrides import is_from_torch, stock
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import tree_of
-from fused_ops.patching._tracing.guards import is_method, is_plain
+from fused_ops.patching._tracing import adapters
+from fused_ops.patching._tracing.guards import BASE, is_method, is_plain
 from fused_ops.patching._tracing.interpreter import RESULT, Interpreter
 from fused_ops.patching._tracing.steps import (
     ALLOCATING,
@@ -28,11 +29,11 @@ from fused_ops.patching._tracing.steps import (
 )
 from fused_ops.patching._tracing.trace import Trace, is_constant
 
-BASE = "_fused_ops_base"
-"""The attribute in which a patched module's `forward` names the class that it stands for."""
 DROPOUT, _LINEAR = stock(F.dropout), stock(nn.Linear.forward)
 OMITTED = object()
 """Stands for the guess that a caller leaves out the arguments whose default is None."""
+ADAPTERS = object()
+"""Stands for the guess that the layers with adapters stay as they are."""
 _DEEPEST = 8
 _BUILTINS = {abs, bool, float, int, len, max, min, slice, tuple}
 
@@ -61,10 +62,13 @@ class Integrations(NamedTuple):
 
 
 class Calls:
+    vocabulary: Collection[str] = PURE
+    """The functions and methods of PyTorch that become steps."""
+
     def __init__(
         self, trace: Trace, integrations: Integrations, distrusted: Collection[int]
     ) -> None:
-        """`distrusted` has the ids of what not to inline: children, `DROPOUT` and `OMITTED`."""
+        """`distrusted` has the ids of what not to inline: children, `DROPOUT` and the guesses."""
         self.trace, self._integrations, self._distrusted = trace, integrations, distrusted
         self.inlined: list[Any] = []
         self.overwritten: list[Step] = []
@@ -126,7 +130,7 @@ class Calls:
             getters = () if args or kwargs else self._integrations.getters
             found = next(filter(None, (each(self.trace, owner, name) for each in getters)), None)
             return found or self.call(self.attribute(owner, name), args, kwargs)
-        if not isinstance(owner, Step) or name not in PURE:
+        if not isinstance(owner, Step) or name not in self.vocabulary:
             raise UnsupportedError(f"it calls `.{name}`")
         return self._record(name, Form.METHOD, name, [owner, *args], kwargs)
 
@@ -215,7 +219,7 @@ class Calls:
                 self.trace.options.update(step.target for step in steps_in(given.get("p")))
                 self.inlined.append(DROPOUT)
                 return given["input"]
-        if name not in PURE or {"out", "**"} & kwargs.keys():
+        if name not in self.vocabulary or {"out", "**"} & kwargs.keys():
             raise UnsupportedError(f"it calls `{name}`")
         if name in ("silu", "relu"):
             (first, *flags), kwargs = self.trace.plain([*args, *kwargs.values()]), {}
@@ -228,15 +232,23 @@ class Calls:
             return step
         return self._record(name, Form.FUNCTION, function, args, kwargs)
 
+    def is_linear(self, module: nn.Module) -> bool:
+        """A wrapper counts too. It may be taken off later, and until then the guards fail."""
+        has_linear = any(isinstance(each, nn.Linear) for each in module.modules())
+        return has_linear and hasattr(module, "in_features")
+
     def _call_child(self, child: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         module, trace, integrations = child.example, self.trace, self._integrations
         for result in filter(None, (f(trace, child, args, kwargs) for f in integrations.children)):
             return result
+        is_simple = len(args) == 1 and not kwargs and args[0] not in self.overwritten
+        trusts_adapters = is_simple and id(ADAPTERS) not in self._distrusted
+        if trusts_adapters and (step := adapters.step_for(trace, child, args[0])):
+            self.inlined.append(ADAPTERS)
+            return step
         cls: Any = type(module)
         forward: Any = inspect.getattr_static(cls, "forward")
-        # An adapter may be merged later, and until then the guards choose a smaller fusion.
-        has_linear = any(isinstance(each, nn.Linear) for each in module.modules())
-        if has_linear and hasattr(module, "in_features"):
+        if self.is_linear(module):
             cls, forward = nn.Linear, _LINEAR
         is_inlined = cls.__call__ is nn.Module.__call__ and type(forward) is FunctionType
         if id(module) in self._distrusted or not is_inlined:

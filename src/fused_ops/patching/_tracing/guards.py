@@ -9,6 +9,11 @@ from torch.compiler import is_dynamo_compiling
 
 from fused_ops._runtime.torch_private import runs_only_forward
 
+BASE = "_fused_ops_base"
+"""The attribute in which a patched class and its `forward` name the class that they stand for."""
+PATCH = "_fused_ops_patch"
+"""The attribute in which a patched module keeps its patch."""
+
 
 class Guard(NamedTuple):
     """Equal guards are checked once."""

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FunctionType
 from typing import Any, Protocol
 
@@ -34,6 +34,7 @@ def cast_if(if_true: Any, if_false: Any, condition: Any) -> Any:
 
 class Calls(Protocol):
     trace: Trace
+    vocabulary: Collection[str]
 
     def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def method(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
@@ -68,6 +69,9 @@ class Interpreter:
                     self._assign(target, value)
             case ast.AnnAssign(value=ast.expr() as given):
                 self._assign(node.target, self.evaluate(given))
+            case ast.AugAssign(target=ast.Name(), op=ast.Add()) if "add_" in self.calls.vocabulary:
+                total, term = self.evaluate(node.target), self.evaluate(node.value)
+                self._assign(node.target, self.calls.method(total, "add_", [term], {}))
             case ast.Return():
                 self.variables[RESULT] = self.evaluate(node.value) if node.value else None
             case ast.If():
@@ -192,6 +196,9 @@ class Interpreter:
             case ast.BinOp() if type(node.op) in BINARY:
                 left, right = self.evaluate(node.left), self.evaluate(node.right)
                 return calls.apply(BINARY[type(node.op)], left, right)
+            case ast.BinOp(op=ast.MatMult()) if "matmul" in calls.vocabulary:
+                left, right = self.evaluate(node.left), self.evaluate(node.right)
+                return calls.method(left, "matmul", [right], {})
             case ast.UnaryOp(op=ast.USub()):
                 return calls.apply(operator.neg, self.evaluate(node.operand))
             case ast.UnaryOp(op=ast.Not()):

@@ -30,7 +30,10 @@ COMPLEX_VIEWS = {"view_as_complex", "view_as_real"}
 VIEWS = {*RESHAPES, *COMPLEX_VIEWS, "getitem", "unpacked", "unsqueeze", "transpose", "permute"}
 # Autocast runs these in float32 on some device. A number divided by a tensor is a `reciprocal`.
 WIDENED = {"div", "truediv", "pow", "square", "exp", "rsqrt", "reciprocal"}
+ADAPTED = "adapted layer"
+"""The call of a layer with adapters. It may draw random numbers, so such steps keep their order."""
 ALLOCATING = {
+    ADAPTED,
     *(ARITHMETIC | CLAMPS | CURVES | REDUCTIONS | JOINS),
     *("linear", "head", "layer_norm", "cross_entropy", "repeat_interleave", "repeat", "sin", "cos"),
 }

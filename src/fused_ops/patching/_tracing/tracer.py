@@ -18,7 +18,7 @@ from fused_ops.patching._tracing.interpreter import RESULT, Interpreter
 from fused_ops.patching._tracing.steps import UNKNOWN, Form, Step, steps_in
 
 # The interpreter does to its own tuples and constants what the code says, and that may fail too.
-_FAILURES = (UnsupportedError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+FAILURES = (UnsupportedError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class Tracer:
@@ -75,7 +75,7 @@ class Tracer:
         counts = [(each, len(each)) for each in (trace.steps, calls.inlined, calls.overwritten)]
         try:
             yield
-        except _FAILURES as error:
+        except FAILURES as error:
             # From Python 3.12 on, it would form a cycle that keeps the model's weights alive.
             error.__traceback__ = None
             reason, line = "it cannot be followed", getattr(error, "line", None)
