@@ -12,7 +12,8 @@ namespace fused_ops {
 constexpr int kRankStep = 16;
 
 // `to` gets `scale` times the sum of `parts` matrices, and zeros beyond their edges. Both sides may
-// have any strides, and any floating dtype but that float64 goes only with itself.
+// have any strides, and any floating dtype but that float64 goes only with itself. Several parts
+// are for the GPU alone. They must be float32, in rows that are padded to 16 bytes.
 struct Conversion {
   Matrix from, to;
   double scale = 1;
@@ -65,6 +66,6 @@ struct ProductSum {
 };
 
 // On Hopper alone, for what core/linear_plan.h allows.
-void fused_product_sum(Gpu gpu, const ProductSum& sum);
+void fused_product_sum(Gpu gpu, Tile tile, const ProductSum& sum);
 
 }  // namespace fused_ops

@@ -15,6 +15,10 @@ constexpr double kGateDepth = 256;
 constexpr int64_t kSmallTileDepth = 768, kUsualTileDepth = 2048, kBackwardDepth = 4096;
 constexpr int kFewestBackwardWaves = 2;  // Its long epilogue needs other tiles to hide behind.
 
+// Adding a product to another's stored result takes about as long as so many more terms. cuBLAS is
+// as fast as the wide tile at this fill, and the narrow tile reaches this share of that speed.
+constexpr double kSeparateTermDepth = 500, kLibraryFill = 0.95, kNarrowTileRate = 0.93;
+
 // With few rows, short sums leave warps idle, which matters beyond one wave of blocks. A narrow
 // layer with long sums leaves multiprocessors idle.
 constexpr int64_t kFewRowsDepth = 512, kFewRowsWave = 3072, kFewRowsAspect = 16;
@@ -51,18 +55,25 @@ bool rows_align_to(Factors factors, int bytes) {
   });
 }
 
-// Whether the pass that fusion saves outweighs the idle part of edge tiles and of the last wave,
-// and TMA's loss on rows that straddle cache lines or sectors.
-bool pays(Tile tile, Factors factors, int64_t width, int multiprocessors) {
-  const int64_t rows = factors.begin()->rows, depth = factors.begin()->columns;
+// The share of all waves that is real output, and not the idle part of edge tiles or the last wave.
+double fill_of(Tile tile, int64_t rows, int64_t width, int multiprocessors) {
   const double capacity = double(count_waves(tile, rows, width, multiprocessors)) *
                           multiprocessors * tile.rows * tile.columns / tile.blocks;
-  const double fill = double(rows) * width / capacity;
+  return double(rows) * width / capacity;
+}
+
+// TMA loses time on rows that straddle cache lines or sectors.
+double load_rate_of(Factors factors) {
+  return rows_align_to(factors, kLineBytes)     ? 1
+         : rows_align_to(factors, kSectorBytes) ? 0.93
+                                                : 0.72;
+}
+
+// Whether the pass that fusing a gate saves outweighs both losses.
+bool pays(Tile tile, Factors factors, int64_t width, int multiprocessors) {
+  const int64_t rows = factors.begin()->rows, depth = factors.begin()->columns;
   const double saving = 1 + std::min(kGateDepth / depth, 1.0);
-  const double load_rate = rows_align_to(factors, kLineBytes)     ? 1
-                           : rows_align_to(factors, kSectorBytes) ? 0.93
-                                                                  : 0.72;
-  return fill * saving * load_rate >= 1;
+  return fill_of(tile, rows, width, multiprocessors) * saving * load_rate_of(factors) >= 1;
 }
 
 }  // namespace
@@ -119,11 +130,16 @@ LinearPlan plan_product_sum(std::span<const Matrix> inputs, std::span<const Matr
     depth += inputs[i].columns;
   }
   if (!bias.packs_into(2)) return {"it needs dense, 4-byte aligned biases"};
-  if (const char* e = getenv("X_SUM")) return {*e == '1' ? "" : kSlower, kProductSumTile};
-  const bool faster =
-      depth <= kLargestSize &&
-      pays(kProductSumTile, {inputs[0], weights[0].as_stored()}, width, multiprocessors);
-  return {faster ? "" : kSlower, kProductSumTile};
+  const double wide = fill_of(kWideSumTile, inputs[0].rows, width, multiprocessors);
+  const double narrow =
+      kNarrowTileRate * fill_of(kNarrowSumTile, inputs[0].rows, width, multiprocessors);
+  const double saving = 1 + kSeparateTermDepth * (inputs.size() - 1) / depth;
+  const double speed =
+      std::max(wide, narrow) * saving * load_rate_of({inputs[0], weights[0].as_stored()});
+  if (const char* e = getenv("X_SUM"))
+    return {*e == '1' ? "" : kSlower, wide >= narrow ? kWideSumTile : kNarrowSumTile};
+  return {speed >= kLibraryFill && depth <= kLargestSize ? "" : kSlower,
+          wide >= narrow ? kWideSumTile : kNarrowSumTile};
 }
 
 LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors) {

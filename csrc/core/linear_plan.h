@@ -17,7 +17,8 @@ struct Tile {
 };
 
 constexpr Tile kSmallTile{64, 64, 1}, kUsualTile{256, 64, 2}, kDeepTile{256, 128, 2};
-constexpr Tile kBackwardTile{256, 128, 2}, kProductSumTile{256, 256, 2};
+constexpr Tile kBackwardTile{256, 128, 2};
+constexpr Tile kWideSumTile{256, 256, 2}, kNarrowSumTile{256, 128, 2};
 
 struct LinearPlan {
   const char* obstacle;  // Empty, or why no matrix kernel of ours is used, for users to read.

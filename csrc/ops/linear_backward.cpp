@@ -1,4 +1,6 @@
 // The part of the linear operators' backward that is no plain product.
+#include "ops/linear_backward.h"
+
 #include <algorithm>
 
 #include "api/gated.h"
@@ -50,28 +52,18 @@ void separate_gate_gradients(Backend backend, const Matrix& product_grad, const 
                  {g.activation});
 }
 
-// `grad` is the product's gradient, or with `out_weight` that of the product's projection. Returns
-// the gradients of gate and value, packed as `packing` says; the product; and the first's column
-// sums. One that is not needed has no elements. `low_grad` and `down` are for adapters on that
-// projection, from ops/lora_backward.cpp.
-std::tuple<Tensor, Tensor, Tensor> lora_gate_backward(Tensor grad, OptionalTensor out_weight,
-                                                      Tensor gate, Tensor value, Text activation,
-                                                      Text packing, bool needs_product,
-                                                      bool needs_sums, OptionalTensor low_grad,
-                                                      OptionalTensor down) {
+}  // namespace
+
+std::tuple<Tensor, Tensor, Tensor> gate_backward(Tensor grad, const OptionalTensor& out_weight,
+                                                 const Tensor& gate, const Tensor& value,
+                                                 Text activation, Text packing, bool needs_product,
+                                                 bool needs_sums, const OptionalTensor& low_grad,
+                                                 const OptionalTensor& down) {
   const Checks checks("_gated_linear_backward");
   const int index = activation_index(checks, activation);
   const GatePart part = gate_part(checks, packing);
   check_arguments(checks, grad, out_weight, gate, value);
   const int64_t rows = gate.sizes()[0], width = gate.sizes()[1];
-  if (low_grad || down) {
-    if (!(out_weight && low_grad && down && down->rank() == 2 &&
-          down->sizes()[0] % kRankStep == 0)) {
-      checks.fail("adapters need out_weight, low_grad and a padded down");
-    }
-    check_matrix(checks, "low_grad", *low_grad, {rows, down->sizes()[0]}, gate);
-    check_matrix(checks, "down", *down, {down->sizes()[0], width}, gate);
-  }
   const auto vector = [&](int64_t size) {
     return Tensor::empty(Shape{size}, gate.scalar_type(), gate.device());
   };
@@ -122,13 +114,14 @@ std::tuple<Tensor, Tensor, Tensor> lora_gate_backward(Tensor grad, OptionalTenso
   return {std::move(grads), std::move(product), std::move(sums)};
 }
 
+namespace {
+
 std::tuple<Tensor, Tensor, Tensor> gated_linear_backward(Tensor grad, OptionalTensor out_weight,
                                                          Tensor gate, Tensor value, Text activation,
                                                          Text packing, bool needs_product,
                                                          bool needs_sums) {
-  return lora_gate_backward(std::move(grad), std::move(out_weight), std::move(gate),
-                            std::move(value), activation, packing, needs_product, needs_sums,
-                            std::nullopt, std::nullopt);
+  return gate_backward(std::move(grad), out_weight, gate, value, activation, packing, needs_product,
+                       needs_sums);
 }
 
 std::string backward_obstacle(Tensor grad, Tensor out_weight) {
@@ -142,10 +135,6 @@ constexpr Binding kBindings[] = {
     {"_gated_linear_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, str "
      "activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
      boxed<gated_linear_backward>},
-    {"_lora_gate_backward(Tensor grad, Tensor? out_weight, Tensor gate, Tensor value, str "
-     "activation, str packing, bool needs_product, bool needs_sums, Tensor? low_grad, Tensor? "
-     "down) -> (Tensor, Tensor, Tensor)",
-     boxed<lora_gate_backward>},
     {"_backward_obstacle(Tensor grad, Tensor out_weight) -> str", boxed<backward_obstacle>},
 };
 

@@ -19,14 +19,6 @@ Tensor checked_rows(const Tensor& x) {
   return as_rows(x);
 }
 
-// Gives a result the leading dimensions of x. Autograd would forbid writes to a view made in
-// Python.
-Tensor shaped_like(const Tensor& x, const Tensor& rows) {
-  Shape sizes(x.sizes().begin(), x.sizes().end());
-  sizes.back() = rows.sizes()[1];
-  return rows.alias(sizes, dense_strides(sizes, {}));
-}
-
 struct Reduced {
   Tensor low;   // x a' for all adapters, side by side.
   Tensors ups;  // For each layer, scale * b of its adapters, side by side, in the dtype of x.
@@ -47,8 +39,15 @@ Reduced reduce(const Tensor& rows, const Adapters& adapters, std::span<const Opt
     for (const size_t layer_first = first; i < end; first += adapters.padded_rank(i++)) {
       const int64_t rank = adapters.padded_rank(i);
       kChecks.shape("b", adapters.b[i], Shape{up.rows, adapters.a[i].sizes()[0]});
-      operands.push_back({rows, masks[i], transposed(adapters.a[i]),
-                          columns_of(found.low, first, rank), adapters.boosts[i]});
+      operands.push_back({{.wide = matrix_of(rows),
+                           .mask = matrix_of(masks[i]),
+                           .factor = matrix_of(adapters.a[i]).transposed(),
+                           .low = matrix_of(found.low).slice_columns(first, rank),
+                           .low_scale = adapters.boosts[i]},
+                          &rows,
+                          &adapters.a[i],
+                          nullptr,
+                          &masks[i]});
       conversions.push_back({matrix_of(adapters.b[i]), up.slice_columns(first - layer_first, rank),
                              adapters.scales[i]});
     }
@@ -80,9 +79,9 @@ Tensor lora_linear(Tensor x, Tensor weight, OptionalTensor bias, Tensor a, Tenso
 
 // Returns `low`, a copy of x if it `copies`, and `ups`. `widths` are the layers' output features.
 std::tuple<Tensor, Tensor, Tensors> lora_reduce(Tensor x, Tensors a, Tensors b,
-                                                std::vector<double> scales,
+                                                OptionalTensors masks, std::vector<double> scales,
                                                 std::vector<double> boosts,
-                                                std::vector<int64_t> counts, OptionalTensors masks,
+                                                std::vector<int64_t> counts,
                                                 std::vector<int64_t> widths, bool copies) {
   const Tensor rows = checked_rows(x);
   const Adapters adapters{std::move(a), std::move(b), std::move(scales), std::move(boosts),
@@ -164,8 +163,7 @@ Tensors lora_gate(Tensor x, OptionalTensors weights, OptionalTensors biases, Ten
   const LinearPlan plan = plan_projection(p.x, p.weights, p.biases, /*interleaved=*/false,
                                           hopper_multiprocessors(x.device()));
   const auto suits = [](const Matrix& m) { return m.columns == 0 || suits_tma(m); };
-  const bool is_fused = plan.is_fused() && suits(p.low) && suits(p.ups.gate) &&
-                        suits(p.ups.value) && !getenv("X_NO_GATE");
+  const bool is_fused = plan.is_fused() && suits(p.low) && suits(p.ups.gate) && suits(p.ups.value);
   if (keeps || !is_fused) {
     for (const size_t i : {0, 1}) {
       results.push_back(is_fused ? empty_rows(layers.rows, width) : layers.project(i));
@@ -205,8 +203,8 @@ constexpr Binding kBindings[] = {
      "scale) "
      "-> (Tensor, Tensor)",
      boxed<lora_linear_training>},
-    {"_lora_reduce(Tensor x, Tensor[] a, Tensor[] b, float[] scales, float[] boosts, int[] counts, "
-     "Tensor?[] masks, int[] widths, bool copies) -> (Tensor, Tensor, Tensor[])",
+    {"_lora_reduce(Tensor x, Tensor[] a, Tensor[] b, Tensor?[] masks, float[] scales, float[] "
+     "boosts, int[] counts, int[] widths, bool copies) -> (Tensor, Tensor, Tensor[])",
      boxed<lora_reduce>},
     {"_lora_project(Tensor x, Tensor?[] weights, Tensor?[] biases, Tensor low, Tensor[] ups) -> "
      "Tensor[]",

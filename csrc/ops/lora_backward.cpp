@@ -1,9 +1,8 @@
-// The backward of linear layers with low-rank adapters, in three steps: through b, through a, and
-// on to the input. All tensors are matrices.
+// The backward of linear layers with low-rank adapters. docs/lora.md has the steps.
 #include <algorithm>
-#include <numeric>
 
 #include "ops/common/adapters.h"
+#include "ops/linear_backward.h"
 #include "shim/library.h"
 
 namespace fused_ops::ops {
@@ -11,115 +10,165 @@ namespace {
 
 const Checks kChecks("_lora_backward");
 
-// `grads` belong to the layers' results. Returns the gradient of `low` times each adapter's boost;
-// the adapters' `a` below each other, padded and in the gradients' dtype; and the gradient of each
-// `b`, if it `trains_b`.
-std::tuple<Tensor, Tensor, Tensors> lora_b_backward(Tensors grads, Tensors a, Tensors b,
-                                                    std::vector<double> scales,
-                                                    std::vector<double> boosts,
-                                                    std::vector<int64_t> counts, Tensor low,
-                                                    bool trains_b) {
-  const Adapters adapters{std::move(a), std::move(b), std::move(scales), std::move(boosts),
-                          std::move(counts)};
-  kChecks.floating("low", low);
-  if (low.rank() != 2 || adapters.a.empty() || adapters.a[0].rank() != 2 ||
-      grads.size() != adapters.counts.size()) {
-    kChecks.fail("it needs adapters, matrices, and a gradient for each layer");
-  }
-  const int64_t rows = low.sizes()[0], inputs = adapters.a[0].sizes()[1];
-  adapters.check(kChecks, low, inputs);
-  kChecks.shape("low", low, Shape{rows, adapters.total_rank()});
-
-  Tensor low_grad = empty_rows(low, low.sizes()[1]),
-         down = empty_matrix(low, low.sizes()[1], inputs);
-  Tensors b_grads;
-  std::vector<NarrowOperands> operands;
-  std::vector<Conversion> conversions;
-  const OptionalTensor no_mask;
-  for (size_t layer = 0, i = 0, first = 0; layer < grads.size(); ++layer) {
-    for (const size_t end = i + adapters.counts[layer]; i < end;
-         first += adapters.padded_rank(i++)) {
-      const Tensor& own = adapters.b[i];
-      const int64_t rank = adapters.padded_rank(i);
-      check_matrix(kChecks, "grad", grads[layer], rows, own.sizes()[0], low);
-      operands.push_back({grads[layer], no_mask, own.detached(), columns_of(low_grad, first, rank),
-                          adapters.scales[i] * adapters.boosts[i]});
-      conversions.push_back({matrix_of(adapters.a[i]), matrix_of(down).slice_rows(first, rank)});
-      if (!trains_b) continue;
-      NarrowOperands& both = operands.back();
-      both.terms = columns_of(low, first, rank);
-      both.outer = b_grads.emplace_back(empty_rows(own, own.sizes()[1])).detached();
-      both.outer_scale = adapters.scales[i];
+// Of layers that share an input. The constructor takes the first step, which is through `b`.
+class GroupBackward {
+ public:
+  // `grads` belong to the layers' results.
+  GroupBackward(const Tensors& grads, Adapters adapters, OptionalTensors masks, const Tensor& low,
+                int64_t inputs, bool trains_b)
+      : adapters_(std::move(adapters)), masks_(std::move(masks)), inputs_(inputs) {
+    kChecks.floating("low", low);
+    kChecks.has_dimensions("low", low);
+    adapters_.check(kChecks, low, inputs);
+    rows_ = low.sizes()[0];
+    kChecks.shape("low", low, Shape{rows_, adapters_.total_rank()});
+    check_masks(kChecks, masks_, adapters_.a.size(), rows_, inputs, low);
+    if (grads.size() != adapters_.counts.size()) kChecks.fail("each layer must have a gradient");
+    for (const Tensor& grad : grads) {
+      kChecks.has_dimensions("grad", grad);
+      grads_.push_back(as_rows(grad));
     }
+    low_grad = empty_rows(low, low.sizes()[1]), down = empty_matrix(low, low.sizes()[1], inputs);
+    through_b(low, trains_b);
   }
-  multiply_narrow(operands, std::move(conversions));
-  return {std::move(low_grad), std::move(down), std::move(b_grads)};
+
+  Tensors a_gradients(const Tensor& x) const {
+    kChecks.has_dimensions("x", x);
+    const Tensor rows = as_rows(x);
+    check_matrix(kChecks, "x", rows, rows_, inputs_, *down);
+    Tensors a_grads;
+    std::vector<NarrowOperands> operands;
+    for (size_t i = 0, first = 0; i < masks_.size(); first += adapters_.padded_rank(i++)) {
+      const Tensor& a_grad = a_grads.emplace_back(empty_rows(adapters_.a[i], inputs_));
+      operands.push_back(
+          {{.wide = matrix_of(rows),
+            .mask = matrix_of(masks_[i]),
+            .terms = matrix_of(low_grad).slice_columns(first, adapters_.padded_rank(i)),
+            .outer = matrix_of(a_grad).transposed()},
+           &rows,
+           nullptr,
+           &*low_grad,
+           &masks_[i]});
+    }
+    multiply_narrow(operands, {});
+    return a_grads;
+  }
+
+  // A layer without a weight has a backward of its own.
+  Tensor input_gradient(std::span<const OptionalTensor> weights) const {
+    if (weights.size() != grads_.size()) kChecks.fail("each layer must have a weight or None");
+    std::vector<Product> bases;
+    for (size_t layer = 0; layer < weights.size(); ++layer) {
+      const int64_t outputs = grads_[layer].sizes()[1];
+      check_matrix(kChecks, "grad", grads_[layer], rows_, outputs, *down);
+      if (!weights[layer]) continue;
+      check_matrix(kChecks, "weight", *weights[layer], outputs, inputs_, *down);
+      bases.push_back({grads_[layer], transposed(*weights[layer])});
+    }
+    Shape ranks;
+    for (size_t i = 0; i < masks_.size(); ++i) ranks.push_back(adapters_.padded_rank(i));
+    return sum_products(bases, {*low_grad, transposed(*down)}, std::nullopt, {masks_, ranks});
+  }
+
+  bool has_masks() const { return std::ranges::any_of(masks_, &OptionalTensor::has_value); }
+
+  OptionalTensor low_grad;  // Times each adapter's boost.
+  OptionalTensor down;      // The adapters' `a` below each other, in the gradients' dtype.
+  Tensors b_grads;
+
+ private:
+  void through_b(const Tensor& low, bool trains_b) {
+    std::vector<NarrowOperands> operands;
+    std::vector<Conversion> conversions;
+    for (size_t layer = 0, i = 0, first = 0; layer < grads_.size(); ++layer) {
+      for (const size_t end = i + adapters_.counts[layer]; i < end;
+           first += adapters_.padded_rank(i++)) {
+        const Tensor &grad = grads_[layer], &b = adapters_.b[i];
+        const int64_t rank = adapters_.padded_rank(i);
+        check_matrix(kChecks, "grad", grad, rows_, b.sizes()[0], low);
+        conversions.push_back({matrix_of(adapters_.a[i]), matrix_of(down).slice_rows(first, rank)});
+        NarrowOperands& own = operands.emplace_back(
+            NarrowOperands{{.wide = matrix_of(grad),
+                            .factor = matrix_of(b),
+                            .low = matrix_of(low_grad).slice_columns(first, rank),
+                            .low_scale = adapters_.scales[i] * adapters_.boosts[i]},
+                           &grad,
+                           &b});
+        if (!trains_b) continue;
+        own.terms = matrix_of(low).slice_columns(first, rank), own.terms_tensor = &low;
+        own.outer = matrix_of(b_grads.emplace_back(empty_rows(b, b.sizes()[1])));
+        own.outer_scale = adapters_.scales[i];
+      }
+    }
+    multiply_narrow(operands, std::move(conversions));
+  }
+
+  Adapters adapters_;
+  OptionalTensors masks_;
+  Tensors grads_;
+  int64_t rows_, inputs_;
+};
+
+// Returns the gradients of x if it `needs_x`, of each `a` if it gets x, and of each `b` if it
+// `trains_b`.
+std::tuple<Tensor, Tensors, Tensors> lora_backward(
+    Tensors grads, OptionalTensor x, OptionalTensors weights, Tensors a, Tensors b,
+    OptionalTensors masks, std::vector<double> scales, std::vector<double> boosts,
+    std::vector<int64_t> counts, Tensor low, bool trains_b, bool needs_x) {
+  const Tensor* reader = !a.empty()                       ? &a[0]
+                         : !weights.empty() && weights[0] ? &*weights[0]
+                                                          : nullptr;
+  if (!reader || reader->rank() != 2) kChecks.fail("it needs an adapter or a weight");
+  const int64_t inputs = reader->sizes()[1];
+  GroupBackward group(
+      grads, {std::move(a), std::move(b), std::move(scales), std::move(boosts), std::move(counts)},
+      std::move(masks), low, inputs, trains_b);
+  Tensors a_grads = x ? group.a_gradients(*x) : Tensors{};
+  Tensor x_grad =
+      needs_x ? shaped_like(grads.at(0), group.input_gradient(weights)) : empty_matrix(low, 0, 0);
+  return {std::move(x_grad), std::move(a_grads), std::move(group.b_grads)};
 }
 
-Tensors lora_a_backward(Tensor x, Tensors a, OptionalTensors masks, Tensor low_grad) {
-  kChecks.floating("x", x);
-  if (x.rank() != 2) kChecks.fail("x must be a matrix");
-  const int64_t rows = x.sizes()[0], inputs = x.sizes()[1];
-  check_masks(kChecks, masks, a.size(), rows, inputs, x);
-  int64_t total_rank = 0;
-  for (const Tensor& own : a) {
-    check_factor(kChecks, "a", own, x);
-    if (own.rank() != 2 || own.sizes()[1] != inputs) kChecks.fail("a must have x's columns");
-    total_rank += padded_rank(own.sizes()[0]);
+// Through an MLP's last layer and its gate. Returns the gradients of gate and value; their product,
+// if it `trains_a` or `trains_weight`; and the gradients of that layer's adapters.
+std::tuple<Tensors, Tensor, Tensors, Tensors> lora_mlp_backward(
+    Tensors grads, Tensor gate, Tensor value, Text activation, OptionalTensors weights, Tensors a,
+    Tensors b, OptionalTensors masks, std::vector<double> scales, std::vector<double> boosts,
+    std::vector<int64_t> counts, Tensor low, bool trains_weight, bool trains_a, bool trains_b) {
+  if (grads.size() != 1 || weights.size() != 1 || !weights[0] || gate.rank() != 2) {
+    kChecks.fail("it needs one layer, and a matrix as the gate");
   }
-  check_matrix(kChecks, "low_grad", low_grad, rows, total_rank, x);
+  const int64_t width = gate.sizes()[1];
+  GroupBackward group(
+      grads, {std::move(a), std::move(b), std::move(scales), std::move(boosts), std::move(counts)},
+      std::move(masks), low, width, trains_b);
+  check_matrix(kChecks, "low", low, gate.sizes()[0], low.sizes()[1], gate);
+  check_matrix(kChecks, "grad", as_rows(grads[0]), gate.sizes()[0], grads[0].sizes().back(), gate);
 
-  Tensors a_grads;
-  std::vector<NarrowOperands> operands;
-  for (int64_t i = 0, first = 0; const Tensor& own : a) {
-    const int64_t rank = padded_rank(own.sizes()[0]);
-    operands.push_back({.wide = x,
-                        .mask = masks[i++],
-                        .terms = columns_of(low_grad, first, rank),
-                        .outer = transposed(a_grads.emplace_back(empty_rows(own, inputs)))});
-    first += rank;
-  }
-  multiply_narrow(operands, {});
-  return a_grads;
-}
-
-// `grads` and `weights` are of the layers that have a weight. Only the ranks of `a` are read.
-Tensor lora_input_backward(Tensors grads, Tensors weights, Tensor low_grad, Tensor down,
-                           OptionalTensors masks, Tensors a) {
-  kChecks.floating("down", down);
-  if (low_grad.rank() != 2 || down.rank() != 2 || grads.size() != weights.size()) {
-    kChecks.fail("it needs matrices, and a weight for each gradient");
-  }
-  std::vector<int64_t> ranks;
-  for (const Tensor& own : a) {
-    kChecks.has_dimensions("a", own);
-    ranks.push_back(padded_rank(own.sizes()[0]));
-  }
-  const int64_t rows = low_grad.sizes()[0], inputs = down.sizes()[1];
-  const int64_t total_rank = std::reduce(ranks.begin(), ranks.end());
-  check_matrix(kChecks, "low_grad", low_grad, rows, total_rank, down);
-  kChecks.shape("down", down, Shape{total_rank, inputs});
-  check_masks(kChecks, masks, ranks.size(), rows, inputs, down);
-
-  std::vector<Product> bases;
-  for (size_t i = 0; i < grads.size(); ++i) {
-    kChecks.has_dimensions("weight", weights[i]);
-    check_matrix(kChecks, "weight", weights[i], weights[i].sizes()[0], inputs, down);
-    check_matrix(kChecks, "grad", grads[i], rows, weights[i].sizes()[0], down);
-    bases.push_back({grads[i], transposed(weights[i])});
-  }
-  return sum_products(bases, {low_grad, transposed(down)}, std::nullopt, {masks, ranks});
+  // A mask covers only the adapters' term, so that cannot join the sum in the gate's kernel.
+  const bool needs_product = trains_weight || trains_a;
+  auto [both, product, _] =
+      group.has_masks() ? gate_backward(group.input_gradient(weights), {}, gate, value, activation,
+                                        "first", needs_product, false)
+                        : gate_backward(as_rows(grads[0]), weights[0], gate, value, activation,
+                                        "first", needs_product, false, group.low_grad, group.down);
+  Tensors halves;
+  for (const int64_t first : {int64_t{0}, width})
+    halves.push_back(shaped_like(grads[0], columns_of(both, first, width)));
+  Tensors a_grads = trains_a ? group.a_gradients(product) : Tensors{};
+  return {std::move(halves), std::move(product), std::move(a_grads), std::move(group.b_grads)};
 }
 
 constexpr Binding kBindings[] = {
-    {"_lora_b_backward(Tensor[] grads, Tensor[] a, Tensor[] b, float[] scales, float[] boosts, "
-     "int[] counts, Tensor low, bool trains_b) -> (Tensor, Tensor, Tensor[])",
-     boxed<lora_b_backward>},
-    {"_lora_a_backward(Tensor x, Tensor[] a, Tensor?[] masks, Tensor low_grad) -> Tensor[]",
-     boxed<lora_a_backward>},
-    {"_lora_input_backward(Tensor[] grads, Tensor[] weights, Tensor low_grad, Tensor down, "
-     "Tensor?[] masks, Tensor[] a) -> Tensor",
-     boxed<lora_input_backward>},
+    {"_lora_backward(Tensor[] grads, Tensor? x, Tensor?[] weights, Tensor[] a, Tensor[] b, "
+     "Tensor?[] masks, float[] scales, float[] boosts, int[] counts, Tensor low, bool trains_b, "
+     "bool needs_x) -> (Tensor, Tensor[], Tensor[])",
+     boxed<lora_backward>},
+    {"_lora_mlp_backward(Tensor[] grads, Tensor gate, Tensor value, str activation, Tensor?[] "
+     "weights, Tensor[] a, Tensor[] b, Tensor?[] masks, float[] scales, float[] boosts, int[] "
+     "counts, Tensor low, bool trains_weight, bool trains_a, bool trains_b) -> (Tensor[], Tensor, "
+     "Tensor[], Tensor[])",
+     boxed<lora_mlp_backward>},
 };
 
 }  // namespace

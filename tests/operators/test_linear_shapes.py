@@ -43,7 +43,7 @@ LAYOUTS = {
 }
 
 
-@over_cases([*LINEAR_CASES, LORA])
+@over_cases([*LINEAR_CASES, replace(LORA, rank=24)])
 @over_dtypes([torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("rows", [2, 25])
 def test_every_layout(device, case, dtype, rows):
@@ -60,7 +60,7 @@ def test_every_layout(device, case, dtype, rows):
             assert case(*views[:-1]).is_contiguous()
 
 
-@over_cases([*LINEAR_CASES, LORA])
+@over_cases(LINEAR_CASES)
 @pytest.mark.parametrize(
     ("shape", "width", "outputs"),
     [

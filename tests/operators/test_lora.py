@@ -68,9 +68,15 @@ def test_b_starts_at_zero(device, dtype):
     assert b_grad.count_nonzero() > 0.9 * b_grad.numel()
 
 
-def test_rank_of_zero(device):
-    x, weight = torch.randn(2, 8, 8, device=device)
-    assert_close(lora_linear(x, weight, None, x[:0], x[:, :0], 2.0), x @ weight.T)
+@over_dtypes([torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("empty", range(4), ids=["rows", "inputs", "outputs", "rank"])
+@pytest.mark.usefixtures("poisoned")
+def test_empty(device, dtype, empty):
+    rows, inputs, outputs, rank = (8 * (index != empty) for index in range(4))
+    shapes = (2, rows, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank)
+    tensors = [torch.randint(2, shape, device=device).to(dtype) for shape in shapes]
+    expected = result_and_grads(lambda *ts: eager(LORA, *ts), tensors)
+    assert_close(result_and_grads(LORA, tensors), expected)
 
 
 def test_large_scale_does_not_overflow(device):
@@ -106,9 +112,10 @@ def test_saves_nothing_for_a_frozen_base(device):
 
 
 @over_dtypes(HALVES)
-def test_hopper_kernel(gpu, dtype):
+@pytest.mark.parametrize("rows", [1021, 8187], ids=["narrow_tile", "wide_tile"])
+def test_hopper_kernel(gpu, dtype, rows):
     require_hopper()
-    case, tensors = sized(gpu, dtype, 8187, 2024, 2040, 24, torch.float32)
+    case, tensors = sized(gpu, dtype, rows, 2000, 2032, 24, torch.float32)
     found = paths(case, tensors)
     assert found.forward.fused
     assert found.backward.fused

@@ -95,11 +95,9 @@ SCHEMAS = [
     "str activation, str packing, bool needs_product, bool needs_sums) -> (Tensor, Tensor, Tensor)",
     "_lora_linear_training(Tensor x, Tensor weight, Tensor? bias, Tensor a, Tensor b, float scale) "
     "-> (Tensor, Tensor)",
-    "_lora_b_backward(Tensor[] grads, Tensor[] a, Tensor[] b, float[] scales, float[] boosts, "
-    "int[] counts, Tensor low, bool trains_b) -> (Tensor, Tensor, Tensor[])",
-    "_lora_a_backward(Tensor x, Tensor[] a, Tensor?[] masks, Tensor low_grad) -> Tensor[]",
-    "_lora_input_backward(Tensor[] grads, Tensor[] weights, Tensor low_grad, Tensor down, "
-    "Tensor?[] masks, Tensor[] a) -> Tensor",
+    "_lora_backward(Tensor[] grads, Tensor? x, Tensor?[] weights, Tensor[] a, Tensor[] b, "
+    "Tensor?[] masks, float[] scales, float[] boosts, int[] counts, Tensor low, bool trains_b, "
+    "bool needs_x) -> (Tensor, Tensor[], Tensor[])",
     "_norm_backward(Tensor grad, Tensor? sum_grad, Tensor x, Tensor? weight, Tensor? bias, "
     "float eps, float offset, bool is_centred, bool needs_x, bool needs_weight, bool needs_bias) "
     "-> (Tensor, Tensor, Tensor)",

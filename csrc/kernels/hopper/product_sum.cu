@@ -1,7 +1,5 @@
 // Several products in one sum, which is stored once: a layer with its adapters, or the gradient of
 // an input that several layers share.
-#include <cstdlib>
-
 #include "api/lora.h"
 #include "kernels/hopper/gemm.cuh"
 #include "kernels/hopper/parts.cuh"
@@ -52,25 +50,22 @@ struct ChainedProducts {
   }
 };
 
-using TallTiling2 = Tiling<TilingOptions{
-    .consumers = 2, .warpgroups = 1, .row_blocks = 1, .boxes = 4, .cluster = 2}>;
-
-template <class T, bool kDown>
-void run_any(Gpu gpu, const ProductSum& sum) {
-  const char* e = getenv("X_TILE");
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    if (e && *e == 'p') return ChainedProducts<T, kDown, PairTiling>::run(gpu, sum);
-    if (e && *e == 'w') return ChainedProducts<T, kDown, TallTiling2>::run(gpu, sum);
-  }
-  ChainedProducts<T, kDown, DeepTiling>::run(gpu, sum);
+template <class T, bool kDepthIsRows>
+void run_product_sum(Gpu gpu, Tile tile, const ProductSum& sum) {
+  using Wide = ChainedProducts<T, kDepthIsRows, DeepTiling>;
+  using Narrow = ChainedProducts<T, kDepthIsRows, PairTiling>;
+  static_assert(kTileOf<Wide> == kWideSumTile && kTileOf<Narrow> == kNarrowSumTile,
+                "The rule counts on these shapes.");
+  tile == kWideSumTile ? Wide::run(gpu, sum) : Narrow::run(gpu, sum);
 }
 
 }  // namespace hopper
 
-void fused_product_sum(Gpu gpu, const ProductSum& sum) {
+void fused_product_sum(Gpu gpu, Tile tile, const ProductSum& sum) {
   using namespace hopper;
   visit_dtype(Types<Half, BFloat16>{}, sum.result.buffer.dtype, [&]<class T>() {
-    sum.weights[0].is_column_major() ? run_any<T, true>(gpu, sum) : run_any<T, false>(gpu, sum);
+    sum.weights[0].is_column_major() ? run_product_sum<T, true>(gpu, tile, sum)
+                                     : run_product_sum<T, false>(gpu, tile, sum);
   });
 }
 

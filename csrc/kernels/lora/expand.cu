@@ -15,7 +15,7 @@ template <class T>
 struct ExpandWork {
   Strided<T> low, up, addend, result;
   Array<const uint8_t*, Expansion::kMostSteps> masks;
-  int rows, columns, steps, blocks_in_row;
+  int rows, columns, steps, blocks_in_row, across, pre;
 };
 
 // The right factors of four multiplies, whose results are a thread's 8 neighbouring columns.
@@ -49,9 +49,13 @@ template <class T>
 __global__ __launch_bounds__(kExpandWarps* kWarpSize,
                              3) void expand_kernel(const __grid_constant__ ExpandWork<T> work) {
 #if __CUDA_ARCH__ >= 800
-  const int first_row = blockIdx.x / work.blocks_in_row * kExpandRows +
-                        threadIdx.x / kWarpSize * 2 * kGroupRows + loaded_row();
-  const int first_column = blockIdx.x % work.blocks_in_row * kExpandColumns;
+  const int warp = threadIdx.x / kWarpSize;
+  const int first_row =
+      (blockIdx.x / work.blocks_in_row * (kExpandWarps / work.across) + warp / work.across) * 2 *
+          kGroupRows +
+      loaded_row();
+  const int first_column =
+      (blockIdx.x % work.blocks_in_row * work.across + warp % work.across) * kExpandColumns;
   // Calls visit(group of rows, pack, row, column) for each of this thread's packs that exists.
   const auto for_each_pack = [&](auto visit) {
 #pragma unroll
@@ -63,6 +67,16 @@ __global__ __launch_bounds__(kExpandWarps* kWarpSize,
   };
   await_earlier_kernels();
 
+  // The steps take their turns, so the L2 cache fetches all that is read once meanwhile.
+  if (work.pre)
+    for_each_pack([&](int, int p, int row, int column) {
+      if (p > 0 || lane_in_row() > 0) return;
+      if (work.addend.row_stride > 0) prefetch_line(work.addend.at(row, column));
+      for (int step = 1; step < work.steps; ++step) {
+        if (work.masks[step])
+          prefetch_line(work.masks[step] + int64_t{row} * work.columns + column);
+      }
+    });
   float totals[2][kExpandPacks][kPackTerms] = {};
   FUSED_OPS_NO_UNROLL
   for (int step = 0; step < work.steps; ++step) {
@@ -114,6 +128,7 @@ __global__ __launch_bounds__(kExpandWarps* kWarpSize,
 void expand(Gpu gpu, const Expansion& e) {
   using namespace cuda;
   visit_dtype(Types<Half, BFloat16>{}, e.result.buffer.dtype, [&]<class T>() {
+    const int across = getenv("X_ACROSS") ? atoi(getenv("X_ACROSS")) : 4;
     const ExpandWork<T> work{e.low,
                              e.up,
                              e.addend,
@@ -122,8 +137,10 @@ void expand(Gpu gpu, const Expansion& e) {
                              int(e.result.rows),
                              int(e.result.columns),
                              int(e.low.columns / kRankStep),
-                             int(ceil_div(e.result.columns, kExpandColumns))};
-    const uint32_t blocks = work.blocks_in_row * ceil_div(work.rows, kExpandRows);
+                             int(ceil_div(e.result.columns, kExpandColumns * across)),
+                             across,
+                             !getenv("X_NOPRE")};
+    const uint32_t blocks = work.blocks_in_row * ceil_div(work.rows, kExpandRows / across);
     launch(gpu, expand_kernel<T>, {blocks, kExpandWarps * kWarpSize}, work);
   });
 }

@@ -8,8 +8,9 @@
 namespace fused_ops {
 namespace {
 
-// Our kernel reads the wide matrix again for each step of the rank, from the L2 cache.
-constexpr int64_t kLargestNarrowRank = 64;
+// Our kernel reads the wide matrix again for each step of the rank, from the L2 cache. Beyond two
+// steps it is only faster where it saves a pass for a mask, or where launches are the main cost.
+constexpr int64_t kNarrowRank = 32, kLargestNarrowRank = 64, kSmallMatrix = 1 << 22;
 
 // Whether the kernels for Ampere can read or write a matrix of this size and layout.
 bool suits_mma(const Matrix& m, Device device) {
@@ -24,15 +25,25 @@ bool suits_mma(const OptionalTensor& mask) {
 
 bool suits_narrow_kernel(const NarrowOperands& o) {
   if (getenv("X_BLAS")) return false;
-  const int64_t rank = (o.low ? o.low : o.terms)->sizes()[1];
-  return suits_mma(matrix_of(o.wide), o.wide.device()) && suits_mma(o.mask) && rank > 0 &&
-         rank <= kLargestNarrowRank && matrix_of(o.terms).packs_into(8);
+  const int64_t rank = std::max(o.low.columns, o.terms.columns);
+  const bool is_faster =
+      rank <= kNarrowRank || o.mask || o.wide.rows * o.wide.columns <= kSmallMatrix;
+  return is_faster && rank > 0 && rank <= kLargestNarrowRank &&
+         suits_mma(o.wide, o.wide_tensor->device()) && (!o.mask || suits_mma(*o.mask_tensor)) &&
+         o.terms.packs_into(8);
 }
 
-Tensor masked(const Tensor& matrix, const OptionalTensor& mask) {
-  if (!mask) return matrix.detached();
-  Tensor result = empty_matrix(matrix, matrix.sizes()[0], matrix.sizes()[1]);
-  aten_mul(matrix.detached(), *mask, result);
+// `part` lies inside the tensor.
+Tensor alias_of(const Tensor& tensor, const Matrix& part) {
+  const int64_t offset = (part.buffer.data - tensor.view().buffer.data) / part.buffer.element_size;
+  return tensor.alias(Shape{part.rows, part.columns}, Shape{part.row_stride, part.column_stride},
+                      offset);
+}
+
+Tensor masked_wide(const NarrowOperands& o) {
+  if (!o.mask) return o.wide_tensor->detached();
+  Tensor result = empty_rows(*o.wide_tensor, o.wide.columns);
+  aten_mul(o.wide_tensor->detached(), **o.mask_tensor, result);
   return result;
 }
 
@@ -46,7 +57,6 @@ bool try_to_expand(const Product& adapters, const OptionalTensor& addend, Masks 
               matrix_of(result)};
   if (addend && addend->rank() == 1) e.addend.row_stride = 0;
   const Device device = result.device();
-  if (getenv("X_NO_EXPAND")) return false;
   if (!suits_mma(e.result, device) || !suits_mma(e.low, device) ||
       !e.up.as_stored().packs_into(8) || !e.addend.packs_into(8) ||
       e.low.columns > kRankStep * Expansion::kMostSteps) {
@@ -85,34 +95,46 @@ ProductSum product_sum_of(std::span<const Product> bases, const Product& adapter
   return sum;
 }
 
+LinearPlan plan_for(const ProductSum& sum, Device device) {
+  if (sum.inputs.empty() || sum.inputs.size() > ProductSum::kMostPairs || sum.bias.rows > 1) {
+    return {"it needs at most three layers, and a vector as the bias"};
+  }
+  return plan_product_sum(sum.inputs, sum.weights, sum.bias, hopper_multiprocessors(device));
+}
+
 }  // namespace
+
+Tensor shaped_like(const Tensor& model, const Tensor& matrix) {
+  Shape sizes(model.sizes().begin(), model.sizes().end());
+  sizes.back() = std::max<int64_t>(matrix.view().strides[0], 1);
+  const Shape strides = dense_strides(sizes, {});
+  sizes.back() = matrix.sizes()[1];
+  return matrix.alias(sizes, strides);
+}
 
 void multiply_narrow(std::span<const NarrowOperands> operands, std::vector<Conversion> others,
                      OptionalTensor* copy) {
   if (operands.empty()) return;
-  const Tensor& first = operands[0].wide;
+  const Tensor& first = *operands[0].wide_tensor;
   if (std::ranges::all_of(operands, suits_narrow_kernel)) {
-    std::vector<NarrowProducts> products;
-    for (const NarrowOperands& o : operands) {
-      products.push_back({matrix_of(o.wide), matrix_of(o.mask), matrix_of(o.factor),
-                          matrix_of(o.low), o.low_scale, matrix_of(o.terms), matrix_of(o.outer),
-                          o.outer_scale});
-    }
+    std::vector<NarrowProducts> products(operands.begin(), operands.end());
     if (copy) products[0].copy = matrix_of(copy->emplace(empty_rows(first, first.sizes()[1])));
     return on_gpu(first.device(), [&](auto gpu) { narrow_products(gpu, products, others); });
   }
 
-  std::vector<Tensor> unscaled;
-  const auto finish = [&](Tensor product, const Tensor& result, double scale) {
-    others.push_back({matrix_of(product), matrix_of(result), scale});
-    unscaled.push_back(std::move(product));
+  Tensors unscaled;
+  const auto multiply = [&](const Tensor& left, const Tensor& right, const Matrix& to,
+                            double scale) {
+    others.push_back({matrix_of(unscaled.emplace_back(product_of(left, right))), to, scale});
   };
   for (const NarrowOperands& o : operands) {
-    const Tensor wide = masked(o.wide, o.mask);
-    if (o.low) finish(product_of(wide, o.factor->detached().to(wide.dtype())), *o.low, o.low_scale);
-    if (o.outer) {
-      const Tensor terms = columns_of(*o.terms, 0, o.outer->sizes()[1]);
-      finish(product_of(transposed(wide), terms), *o.outer, o.outer_scale);
+    const Tensor wide = masked_wide(o);
+    if (o.factor_tensor) {
+      multiply(wide, alias_of(*o.factor_tensor, o.factor).to(wide.dtype()), o.low, o.low_scale);
+    }
+    if (o.terms_tensor) {
+      const Tensor terms = alias_of(*o.terms_tensor, o.terms.slice_columns(0, o.outer.columns));
+      multiply(transposed(wide), terms, o.outer, o.outer_scale);
     }
   }
   on_device(first.device(), [&](auto backend) { convert(backend, others); });
@@ -120,14 +142,7 @@ void multiply_narrow(std::span<const NarrowOperands> operands, std::vector<Conve
 
 const char* product_sum_obstacle(std::span<const Product> bases, const Product& adapters,
                                  const OptionalTensor& addend) {
-  const ProductSum sum = product_sum_of(bases, adapters, addend);
-  if (bases.empty() || sum.inputs.size() > ProductSum::kMostPairs ||
-      (addend && addend->rank() > 1)) {
-    return "it needs one to three base layers of its own";
-  }
-  return plan_product_sum(sum.inputs, sum.weights, sum.bias,
-                          hopper_multiprocessors(adapters.input.device()))
-      .obstacle;
+  return plan_for(product_sum_of(bases, adapters, addend), adapters.input.device()).obstacle;
 }
 
 Tensor sum_products(std::span<const Product> bases, const Product& adapters,
@@ -141,10 +156,11 @@ Tensor sum_products(std::span<const Product> bases, const Product& adapters,
     aten_linear(bases[0].input, bases[0].weight, addend, result);
     return result;
   }
-  if (!is_masked && *product_sum_obstacle(bases, adapters, addend) == '\0') {
-    ProductSum sum = product_sum_of(bases, adapters, addend);
+  ProductSum sum = product_sum_of(bases, adapters, addend);
+  if (const LinearPlan plan = plan_for(sum, result.device());
+      plan.is_fused() && !is_masked && !bases.empty()) {
     sum.result = matrix_of(result);
-    on_gpu(result.device(), [&](auto gpu) { fused_product_sum(gpu, sum); });
+    on_gpu(result.device(), [&](auto gpu) { fused_product_sum(gpu, plan.tile, sum); });
     return result;
   }
 

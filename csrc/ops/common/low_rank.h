@@ -11,20 +11,20 @@ namespace fused_ops {
 
 constexpr int64_t padded_rank(int64_t rank) { return round_up(rank, kRankStep); }
 
-// The tensors behind a NarrowProducts.
-struct NarrowOperands {
-  const Tensor& wide;
-  const OptionalTensor& mask;
-  OptionalTensor factor, low;
-  double low_scale = 1;
-  OptionalTensor terms, outer;
-  double outer_scale = 1;
+// With the tensors in which its inputs lie, for PyTorch's products.
+struct NarrowOperands : NarrowProducts {
+  const Tensor *wide_tensor, *factor_tensor, *terms_tensor;
+  const OptionalTensor* mask_tensor;
 };
 
 // The `others` are done on the way. If our kernel runs, it also fills `copy` with the first wide
 // matrix.
 void multiply_narrow(std::span<const NarrowOperands> operands, std::vector<Conversion> others,
                      OptionalTensor* copy = nullptr);
+
+// Gives a matrix with dense rows the leading dimensions of `model`. Autograd would forbid writes to
+// such a view if Python made it.
+Tensor shaped_like(const Tensor& model, const Tensor& matrix);
 
 // input * weight', as in F.linear.
 struct Product {

@@ -76,7 +76,7 @@ def row_count(tensor: Tensor) -> int:
     return math.prod(tensor.shape[:-1])
 
 
-def gate_gradients_fake(
+def _gate_gradients_fake(
     grad: Tensor,
     out_weight: Tensor | None,
     gate: Tensor,
@@ -101,6 +101,6 @@ def product_flops(x: Tensor, *weights: Tensor | None) -> int:
 
 gate_gradients = register_private(
     "_gated_linear_backward",
-    gate_gradients_fake,
+    _gate_gradients_fake,
     flops=lambda grad, out_weight, *_: product_flops(grad, out_weight),
 )

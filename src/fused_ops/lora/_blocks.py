@@ -19,7 +19,7 @@ from fused_ops._runtime.errors import raise_as_torch_would
 from fused_ops.linear._backward import gate_gradients
 from fused_ops.linear._last_layer import last_layer_node, placeholder_for
 from fused_ops.lora import _kernels as kernels
-from fused_ops.lora._group import Group, LowGradient
+from fused_ops.lora._group import Group
 
 
 class Block(NamedTuple):
@@ -33,9 +33,10 @@ class Block(NamedTuple):
         return self.first.flat() + self.last.flat() if self.last else self.first.flat()
 
     def refilled(self, values: Sequence[Any]) -> "Block":
-        rest = iter(values)
-        first = self.first.refilled(rest)
-        return Block(first, self.activation, self.last and self.last.refilled(rest))
+        first, activation, last = self
+        if last:
+            last = last.refilled(values[-2 - 3 * len(last.scales) :])
+        return Block(first.refilled(values), activation, last)
 
     def formula(self, x: Tensor) -> tuple[Tensor, ...]:
         results = self.first.formula(x)
@@ -91,8 +92,7 @@ def _forward(ctx: Any, x: Tensor, block: Block, copies: bool, defers: bool, *ten
     needs = ctx.needs = block.refilled(ctx.needs_input_grad[4:])
     if block.first.weights[0] is None:  # No gradient needs the result of a layer that has run.
         tensors = None, None, *tensors[2:]
-    ctx.save_for_backward(copy if copies else x, *intermediates, *tensors)
-    ctx.set_materialize_grads(False)
+    ctx.to_save, ctx.materialize_grads = (copy if copies else x, *intermediates, *tensors), False
     ctx.trained_results = 1 if block.activation else len(block.first.counts)
     if defers and block.last:
         return placeholder_for(finish.args[0], block.last.weights[0]), copy, finish
@@ -139,51 +139,52 @@ def _by_kernels(
     block: Block, needs: Block, needs_x: bool, grads: Sequence[Any], x: Tensor, *saved: Any
 ) -> tuple[Tensor | None, list[Any]]:
     (first, activation, last), (low, gate, value, last_low) = block, saved
-    rows: list[Any] = [grad if grad is None else as_rows(grad) for grad in grads]
     of_last = []
-    for layer in (index for index, grad in enumerate(grads) if grad is None):
-        # This layer is frozen. Only if it has adapters does a kernel read its gradient.
-        rows[layer] = low.new_zeros(len(low) * bool(first.counts[layer]), len(first.weights[layer]))
     if last and needs.last:
-        reached = last.through_b(rows, last_low, any(needs.last.b))
-        options = (
-            gate,
-            value,
-            activation,
-            "first",
-            needs.last.weights[0] or any(needs.last.a),
-            False,
+        trains = needs.last.weights[0], any(needs.last.a), any(needs.last.b)
+        halves, *found = kernels.mlp_backward(
+            grads, gate, value, activation, last.weights, *last[2:], last_low, *trains
         )
-        if any(mask is not None for mask in last.masks):
-            both, product, _ = gate_gradients(last.input_gradient(rows, reached), None, *options)
-        else:
-            layer = rows[0], last.weights[0]
-            both, product, _ = kernels.gate_backward(
-                *layer, *options, reached.low_grad, reached.down
-            )
-        of_last = _parameter_gradients(last, needs.last, rows, product, reached)
-        del product  # Before the other gradients take their memory.
+        grads, of_last = halves, _flat_gradients(last, needs.last, grads, *found)
+        del found  # It has the product, whose memory the other gradients may take.
     elif activation:
-        both, _, _ = gate_gradients(rows[0], None, gate, value, activation, "first", False, False)
-    if activation:
-        rows = [both[:, : gate.shape[1]], both[:, gate.shape[1] :]]
-    reached = first.through_b(rows, low, any(needs.first.b))
-    of_first = _parameter_gradients(first, needs.first, rows, as_rows(x), reached)
-    x_grad = first.input_gradient(rows, reached).view(x.shape) if needs_x else None
-    return x_grad, of_first + of_last
+        both = gate_gradients(
+            as_rows(grads[0]), None, gate, value, activation, "first", False, False
+        )[0]
+        grads = both.view(*x.shape[:-1], -1).chunk(2, -1)
+    elif not needs_x:
+        # A frozen layer then has no gradient. Only if it has adapters does a kernel read one.
+        layers = zip(grads, first.counts, first.weights, strict=True)
+        grads = [
+            low.new_zeros(len(low) * bool(n), len(w)) if g is None else g for g, n, w in layers
+        ]
+    rows, trains_b = x if any(needs.first.a) else None, any(needs.first.b)
+    x_grad, *found = kernels.backward(
+        grads, rows, first.weights, *first[2:], low, trains_b, needs_x
+    )
+    return x_grad if needs_x else None, _flat_gradients(
+        first, needs.first, grads, x, *found
+    ) + of_last
 
 
-def _parameter_gradients(
-    group: Group, needs: Group, grads: Sequence[Tensor], rows: Tensor, reached: LowGradient
+def _flat_gradients(
+    group: Group,
+    needs: Group,
+    grads: Sequence[Tensor],
+    x: Tensor,
+    a_grads: Sequence[Tensor],
+    b_grads: Sequence[Tensor],
 ) -> list[Any]:
-    """In the order of `Group.flat`. `rows` is the group's input as a matrix."""
-    weights = [g.t().mm(rows) if n else None for g, n in zip(grads, needs.weights, strict=True)]
-    biases = [
-        None if not needed else grad if weight is None else grad.sum(0)
-        for grad, needed, weight in zip(grads, needs.biases, group.weights, strict=True)
-    ]
-    a_grads = group.through_a(rows, reached, any(needs.a))
-    return [*weights, *biases, *a_grads, *reached.b_grads, *[None] * len(group.masks)]
+    """Adds those of any trained weights and biases, in the order of `Group.flat`."""
+    layers, none = len(group.counts), [None] * len(group.scales)
+    found: list[Any] = [*[None] * (2 * layers), *(a_grads or none), *(b_grads or none), *none]
+    for layer in range(layers) if any(needs.weights) or any(needs.biases) else ():
+        rows = as_rows(grads[layer])
+        if needs.weights[layer]:
+            found[layer] = rows.t().mm(as_rows(x))
+        if needs.biases[layer]:
+            found[layers + layer] = rows if group.weights[layer] is None else rows.sum(0)
+    return found
 
 
 def _by_formula(

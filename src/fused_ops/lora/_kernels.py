@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fused_ops._dispatch.registration import register_private
-from fused_ops.linear._backward import gate_gradients_fake, product_flops, row_count
+from fused_ops._runtime.torch_private import operator
+from fused_ops.linear._backward import product_flops
 from fused_ops.linear._base import empty_rows
 
 _RANK_STEP = 16
@@ -21,49 +22,34 @@ def _like(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in tensors]
 
 
-def _reduce_fake(x: Tensor, a: Sequence[Tensor], *others: Any) -> tuple[Any, ...]:
-    *_, counts, _, widths, copies = others
-    starts = (sum(counts[:layer]) for layer in range(len(counts)))
-    ranks = (padded_rank(a[start:][:count]) for start, count in zip(starts, counts, strict=True))
-    ups = [x.new_empty(shape) for shape in zip(widths, ranks, strict=True)]
-    return (
-        x.new_empty(row_count(x), padded_rank(a)),
-        x.new_empty(x.shape if copies else (0, 0)),
-        ups,
-    )
-
-
-def _project_fake(x: Tensor, *others: Any) -> list[Tensor]:
-    return [empty_rows(x, up.shape[0]) for up in others[-1]]
-
-
-def _gate_fake(x: Tensor, weights: Sequence[Tensor], *others: Any) -> list[Tensor]:
-    width, keeps = weights[0].shape[0], others[-1]
-    return [empty_rows(x, width), *(x.new_empty(row_count(x), width) for _ in range(2 * keeps))]
-
-
-def _b_backward_fake(
-    grads: Sequence[Tensor], a: Sequence[Tensor], b: Sequence[Tensor], *others: Any
+def _backward_fake(
+    grads: Sequence[Tensor],
+    x: Tensor | None,
+    weights: Sequence[Tensor],
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    *others: Any,
 ) -> tuple[Any, ...]:
-    *_, low, trains_b = others
-    down = low.new_empty(low.shape[1], a[0].shape[1])
-    return low.new_empty(low.shape), down, _like(b) if trains_b else []
+    *_, low, trains_b, needs_x = others
+    x_grad = empty_rows(grads[0], (a or weights)[0].shape[1]) if needs_x else low.new_empty(0, 0)
+    return x_grad, [] if x is None else _like(a), _like(b) if trains_b else []
 
 
-reduce = register_private("_lora_reduce", _reduce_fake)
-project = register_private("_lora_project", _project_fake)
-gate = register_private("_lora_gate", _gate_fake)
-gate_backward = register_private("_lora_gate_backward", lambda *a: gate_gradients_fake(*a[:-2]))
-b_backward = register_private(
-    "_lora_b_backward",
-    _b_backward_fake,
-    flops=lambda grads, a, b, *others: product_flops(others[-2], *b) * (1 + others[-1]),
-)
-a_backward = register_private(
-    "_lora_a_backward", lambda x, a, *_: _like(a), flops=lambda x, a, *_: product_flops(x, *a)
-)
-input_backward = register_private(
-    "_lora_input_backward",
-    lambda grads, weights, low_grad, down, *_: empty_rows(low_grad, down.shape[1]),
-    flops=lambda grads, weights, low_grad, down, masks, a: product_flops(low_grad, *weights, *a),
-)
+def _backward_flops(
+    grads: Sequence[Tensor],
+    x: Tensor | None,
+    weights: list[Tensor],
+    a: list[Tensor],
+    b: list[Tensor],
+    *others: Any,
+) -> int:
+    *_, low, trains_b, needs_x = others
+    return product_flops(low, *b * (1 + trains_b), *a * (x is not None), *(weights + a) * needs_x)
+
+
+# Only patched models call the first four, and never on fake tensors.
+reduce = operator("_lora_reduce")
+project = operator("_lora_project")
+gate = operator("_lora_gate")
+mlp_backward = operator("_lora_mlp_backward")
+backward = register_private("_lora_backward", _backward_fake, _backward_flops)

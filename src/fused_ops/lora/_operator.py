@@ -11,11 +11,10 @@ from fused_ops._dispatch.checks import widened
 from fused_ops._dispatch.layout import as_rows, is_known_true
 from fused_ops._dispatch.operator import Gradients, Named
 from fused_ops._dispatch.sharding import Rule
-from fused_ops.linear._backward import like_rows_of, product_flops, row_count, through_layer
+from fused_ops.linear._backward import product_flops, row_count, through_layer
 from fused_ops.linear._base import BIAS_LABELS, WEIGHT_LABELS, Bias, Linear, empty_rows, row_rule
 from fused_ops.linear._samples import LinearSample
-from fused_ops.lora._group import Group
-from fused_ops.lora._kernels import padded_rank
+from fused_ops.lora import _kernels as kernels
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class LoraLinear(Linear):
     def fake_intermediates(
         self, x: Tensor, weight: Tensor, bias: Bias, a: Tensor, *_: Any
     ) -> list[Tensor]:
-        return [x.new_empty((row_count(x), padded_rank([a])))]
+        return [x.new_empty((row_count(x), kernels.padded_rank([a])))]
 
     def composed(
         self,
@@ -106,7 +105,7 @@ class LoraLinear(Linear):
         self,
         needs: Named,
         grad: Tensor,
-        x: Tensor | None,
+        x: Tensor,
         weight: Tensor,
         bias: None,
         a: Tensor,
@@ -114,18 +113,16 @@ class LoraLinear(Linear):
         scale: float,
         low: Tensor | None,
     ) -> Gradients:
-        grads = [as_rows(grad)]
-        rows: Any = None if x is None else as_rows(x)
         found = {
-            "weight": grads[0].t().mm(rows) if needs.weight else None,
-            "bias": grads[0].sum(0) if needs.bias else None,
+            "weight": as_rows(grad).t().mm(as_rows(x)) if needs.weight else None,
+            "bias": as_rows(grad).sum(0) if needs.bias else None,
         }
-        if low is None:
-            return found
-        group = Group([weight], [None], [a], [b], [None], [scale], [1.0], [1])
-        reached = group.through_b(grads, low, needs.b)
-        (found["b"],), (found["a"],) = reached.b_grads, group.through_a(rows, reached, needs.a)
-        found["x"] = like_rows_of(grad, group.input_gradient(grads, reached)) if needs.x else None
+        if low is not None:
+            layer = [weight], [a], [b], [None], [scale], [1.0], [1]
+            found["x"], a_grads, b_grads = kernels.backward(
+                [grad], x if needs.a else None, *layer, low, needs.b, needs.x
+            )
+            found["a"], found["b"] = next(iter(a_grads), None), next(iter(b_grads), None)
         return found
 
     def differentiable_backward(

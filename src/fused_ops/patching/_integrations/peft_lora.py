@@ -15,7 +15,6 @@ from fused_ops._runtime.torch_private import (
     runs_only_forward,
     without_autocast,
 )
-from fused_ops.linear._layers import plain_parameters
 from fused_ops.patching._fusing.probes import agree, probe
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._tracing.adapters import Adapter, Layer, Reader
@@ -24,6 +23,7 @@ from fused_ops.patching._tracing.guards import is_plain
 
 _HELPERS = "_check_forward_args", "_cast_input_dtype"
 _DROPOUT, _IDENTITY, _LINEAR = (stock(c.forward) for c in (nn.Dropout, nn.Identity, nn.Linear))
+_FUNCTION = stock(F.linear)
 
 
 def is_lora_layer(cls: type) -> bool:
@@ -127,13 +127,16 @@ def _active(layer: Any) -> list[tuple[str, Any, Any, Any]]:
     if layer.disable_adapters or layer.merged:
         return []
     children = children_of(layer)
-    a, b, drop = (children_of(children[name]) for name in ("lora_A", "lora_B", "lora_dropout"))
+    a, b = children_of(children["lora_A"]), children_of(children["lora_B"])
+    drop = children_of(children["lora_dropout"])
     return [(name, a[name], b[name], drop[name]) for name in layer.active_adapters if name in a]
 
 
 def _obstacle(layer: Any) -> str | None:
     if not runs_only_forward(children_of(layer)["base_layer"]):
         return "its base layer has a hook"
+    if F.linear is not _FUNCTION or nn.Linear.forward is not _LINEAR:
+        return "F.linear or nn.Linear.forward has been replaced"
     if layer.merged and layer.disable_adapters:
         return "its next call will unmerge an adapter"
     if not layer.__dict__.get("cast_input_dtype_enabled", True):
@@ -141,9 +144,9 @@ def _obstacle(layer: Any) -> str | None:
     for name, a, b, dropout in _active(layer):
         if name in layer.lora_variant:
             return f"its adapter is a {type(layer.lora_variant[name]).__name__}"
-        if not (parameters := plain_parameters(a, b)):
+        if not (is_plain(a, nn.Linear, _LINEAR) and is_plain(b, nn.Linear, _LINEAR)):
             return "its lora_A or lora_B has a hook, or is no plain nn.Linear"
-        if parameters[1] is not None or parameters[3] is not None:
+        if parameter(a, "bias") is not None or parameter(b, "bias") is not None:
             return "its adapter has a bias"
         if type(layer.scaling[name]) not in (float, int):
             return "its scale is no plain number"

@@ -1,7 +1,7 @@
 """Decides at each call whether layers with adapters run fused, and prepares their tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from fused_ops.patching._fusing.probes import PROBE_ERRORS, is_floating
 from fused_ops.patching._tracing.adapters import Layer, Original
 
 _HALVES = torch.float16, torch.bfloat16
+_MOST_KINDS, _MOST_SHAPES = 256, 8
 
 
 class Shape(NamedTuple):
@@ -41,10 +42,52 @@ class _Choice(NamedTuple):
     calls_base: bool
 
 
+_choices: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Call]]] = {}
+"""By a call's options and x: a test for the parameters' shapes and dtypes, and the choice."""
+
+
 def choose(shape: Shape, x: Any, *layers: Layer) -> Call | None:
     is_special = private.count_dispatch_modes() or private.in_func_transform()
     if is_special or not (is_floating(x) and x.dim() and x.numel()):
         return None
+    # Deciding anew would take the host as long as the kernels' calls do.
+    dtype = autocast.narrowed_dtype(x)
+    modes = is_grad_enabled(), autocast.is_enabled(x.device.type), torch.is_autocast_enabled("cuda")
+    traits = [
+        shape,
+        dtype,
+        modes,
+        x.dtype,
+        x.device,
+        x.shape[-1],
+        x.requires_grad,
+        x.is_contiguous(),
+    ]
+    parameters: list[Tensor] = []
+    for weight, bias, adapters, _, base, original in layers:
+        traits += weight is None, bias is None, base is None, original
+        parameters += (each for each in (weight, bias) if each is not None)
+        for a, b, _, dropout in adapters:
+            traits.append(dropout)
+            parameters += a, b
+    if private.has_tangent((x, *parameters)):
+        return None
+    key = (*traits,)
+    for are_alike, call in _choices.get(key, ()):
+        if are_alike(*parameters):
+            return call
+    found = _choose(shape, x, dtype, layers, parameters)
+    if found and all(map(is_floating, parameters)):
+        if len(_choices) >= _MOST_KINDS:
+            _choices.clear()
+        entry = private.likeness_test(*parameters), found
+        _choices[key] = [entry, *_choices.get(key, ())][:_MOST_SHAPES]
+    return found
+
+
+def _choose(
+    shape: Shape, x: Tensor, dtype: torch.dtype, layers: Sequence[Layer], parameters: Sequence[Any]
+) -> Call | None:
     weights, biases, adapters, *_ = zip(*layers, strict=True)
     calls_base = not are_plain_layers(weights, biases)
     if calls_base:
@@ -54,17 +97,16 @@ def choose(shape: Shape, x: Any, *layers: Layer) -> Call | None:
     if shape.activation and weights[0].shape != weights[1].shape:
         return None
 
-    dtype, first = autocast.narrowed_dtype(x), layers[:2] if shape.activation else layers
+    first = layers[:2] if shape.activation else layers
     drawn = [_suits(layer, x.shape[-1], x.dtype, dtype, x.device) for layer in first]
     drawn += [
         _suits(each, len(weights[0]), dtype, dtype, x.device) for each in layers[len(first) :]
     ]
-    tensors = x, *weights, *biases, *(t for own in adapters for each in own for t in each[:2])
-    if None in drawn or private.has_tangent(tensors):
+    if None in drawn:
         return None
 
     copies = False
-    if is_grad_enabled() and private.any_requires_grad(*tensors):
+    if is_grad_enabled() and private.any_requires_grad(x, *parameters):
         saves = _saves_input(first, drawn, x.dtype)
         if not (saves or shape.activation):  # We would save x, and so take more memory.
             return None
@@ -174,21 +216,20 @@ def _masks(x: Tensor, layer: Layer, dtype: torch.dtype) -> list[Tensor | None]:
 
 
 def _group(layers: Sequence[Layer], masks: Sequence[Any], dtype: torch.dtype) -> Group:
-    def cast(tensor: Any, *others: torch.dtype) -> Any:
-        is_ready = tensor is None or tensor.dtype == dtype or tensor.dtype in others
-        return tensor if is_ready else autocast.narrowed([tensor], tensor.device.type)[0]
+    """Only under autocast can a tensor have a dtype that the kernels do not take."""
+    weights, biases, owned, *_ = zip(*layers, strict=True)
+    adapters = [each for own in owned for each in own]
+    a, b, scales, dropouts = zip(*adapters, strict=True) if adapters else [()] * 4
+    if weights[0] is not None and {each.dtype for each in weights} != {dtype}:
+        weights, biases = (_narrowed(each) for each in (weights, biases))
+    if not {each.dtype for each in a} <= {dtype, torch.float32}:
+        a, b = _narrowed(a), _narrowed(b)
+    boosts = [1 / (1 - each) for each in dropouts]
+    return Group(weights, biases, a, b, masks, scales, boosts, [*map(len, owned)])
 
-    adapters = [each for layer in layers for each in layer.adapters]
-    return Group(
-        [cast(layer.weight) for layer in layers],
-        [cast(layer.bias) for layer in layers],
-        [cast(each.a, torch.float32) for each in adapters],
-        [cast(each.b, torch.float32) for each in adapters],
-        [mask for own in masks for mask in own],
-        [each.scale for each in adapters],
-        [1 / (1 - each.dropout) for each in adapters],
-        [len(layer.adapters) for layer in layers],
-    )
+
+def _narrowed(tensors: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(t if t is None else autocast.narrowed([t], t.device.type)[0] for t in tensors)
 
 
 def _run(choice: _Choice, x: Tensor, *layers: Layer) -> Any:
@@ -197,14 +238,15 @@ def _run(choice: _Choice, x: Tensor, *layers: Layer) -> Any:
         return _after_base(choice, x, *layers)
     count, step = 2 if activation else len(layers), -1 if is_value_first else 1
     masks = [_masks(x, layers[i], drawn[i]) for i in range(count)[::step]][::step]
-    first, last = _group(layers[:count], masks, dtype), None
+    first, last = _group(layers[:count], [mask for own in masks for mask in own], dtype), None
     if layers[count:]:
         drops = any(each.dropout for each in layers[2].adapters)
         shape = *x.shape[:-1], layers[0].weight.shape[0]
         product = x.new_empty(shape, dtype=drawn[2]) if drops else x
-        last = _group(layers[2:], [_masks(product, layers[2], drawn[2])], dtype)
+        last = _group(layers[2:], _masks(product, layers[2], drawn[2]), dtype)
         del product
-    results = run(Block(first, activation, last), x.to(dtype).contiguous(), copies)
+    x = x if x.dtype == dtype else x.to(dtype)
+    results = run(Block(first, activation, last), x.contiguous(), copies)
     return results if len(results) > 1 else results[0]
 
 
@@ -215,6 +257,6 @@ def _after_base(choice: _Choice, x: Tensor, layer: Layer) -> Tensor:
     joins = is_floating(result, [dtype]) and result.shape == shape and result.device == x.device
     joins = joins and result.is_contiguous() and not private.has_tangent((result,))
     rest = Layer(None, as_rows(result) if joins else None, layer.adapters)
-    group = _group([rest], [_masks(x, layer, choice.dropout_dtypes[0])], dtype)
+    group = _group([rest], _masks(x, layer, choice.dropout_dtypes[0]), dtype)
     (total,) = run(Block(group), x.to(dtype).contiguous(), choice.copies)
     return total if joins else (result + total).to(result.dtype)
