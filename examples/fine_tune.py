@@ -1,7 +1,7 @@
 """Fine-tune SmolLM2 with transformers' Trainer, unpatched and without logits, and compare.
 
-pip install transformers accelerate
-python examples/fine_tune.py [--steps 20] [--text FILE]
+pip install transformers accelerate peft
+python examples/fine_tune.py [--lora] [--steps 20] [--text FILE]
 """
 
 import argparse
@@ -20,12 +20,12 @@ import fused_ops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, HELD_OUT = 64, 8
-# Prints the loss on the held-out passages.
+# Prints the loss on the held-out passages. transformers also loads an adapter with its base model.
 WITHOUT_FUSED_OPS = """
 import sys
 sys.modules["fused_ops"] = None
 import torch, transformers
-model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 print(model(**torch.load(sys.argv[2])).loss.item())
 """
 
@@ -42,7 +42,7 @@ def fine_tune(model: Any, passages: Tensor, steps: int, folder: Path) -> tuple[T
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,
-        learning_rate=5e-5,
+        learning_rate=5e-4 if hasattr(model, "peft_config") else 5e-5,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         gradient_checkpointing=True,
@@ -94,6 +94,7 @@ def compare(original: Any, passages: Tensor, steps: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--lora", action="store_true", help="train adapters on 16-bit weights")
     licence = Path(__file__).parents[1] / "LICENSE"
     parser.add_argument("--text", type=Path, default=licence, help="to learn from")
     arguments = parser.parse_args()
@@ -107,6 +108,11 @@ def main() -> int:
     if len(tokens) < LENGTH * (HELD_OUT + 4):
         parser.error(f"--text needs {LENGTH * (HELD_OUT + 4)} tokens, but has {len(tokens)}")
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if arguments.lora:
+        import peft
+
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        model = peft.get_peft_model(model.bfloat16(), config)
     return 0 if compare(model, tokens.unfold(0, LENGTH, LENGTH), arguments.steps) else 1
 
 

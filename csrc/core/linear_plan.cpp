@@ -1,7 +1,6 @@
 #include "core/linear_plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace fused_ops {
 namespace {
@@ -136,8 +135,6 @@ LinearPlan plan_product_sum(std::span<const Matrix> inputs, std::span<const Matr
   const double saving = 1 + kSeparateTermDepth * (inputs.size() - 1) / depth;
   const double speed =
       std::max(wide, narrow) * saving * load_rate_of({inputs[0], weights[0].as_stored()});
-  if (const char* e = getenv("X_SUM"))
-    return {*e == '1' ? "" : kSlower, wide >= narrow ? kWideSumTile : kNarrowSumTile};
   return {speed >= kLibraryFill && depth <= kLargestSize ? "" : kSlower,
           wide >= narrow ? kWideSumTile : kNarrowSumTile};
 }

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import EXPERTS_CASES, LOSS_CASES, over_cases
+from cases import EXPERTS_CASES, LORA, LOSS_CASES, over_cases
 from helpers import result_and_grads, traced
 from torch.testing import assert_close
 
@@ -34,6 +34,7 @@ def test_same_in_every_mode(device, case):
     batched = [t[None] if t.dim() == 3 else t for t in tensors]
     in_dims = tuple(0 if t.dim() == 3 else None for t in tensors)
     assert_close(torch.vmap(module, in_dims)(*batched)[0], expected[0])
-    # That runs the reference, which rounds at other points between the experts' products.
-    slack = {"rtol": 0, "atol": 2**-6 * expected[0].abs().max()} if case in EXPERTS_CASES else {}
+    # That runs the reference, which rounds at other points between the products that it adds up.
+    adds_products = case in (*EXPERTS_CASES, LORA)
+    slack = {"rtol": 0, "atol": 2**-6 * expected[0].abs().max()} if adds_products else {}
     assert_close(torch.func.vjp(module, *tensors)[0], expected[0], **slack)

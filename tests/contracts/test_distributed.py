@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
     [
         "every_placement broadcasts_and_empty_shards nothing_is_sent_needlessly",
         "autocast_and_compile sharded_losses logits_are_never_gathered sharded_experts",
-        "tensor_parallel fsdp2 ddp language_model head_in_its_own_group",
+        "tensor_parallel fsdp2 ddp language_model adapters head_in_its_own_group",
     ],
 )
 def test_two_ranks_agree_with_one(checks, tmp_path):

@@ -147,6 +147,11 @@ def test_every_operator_is_pinned():
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
     never_in_a_graph |= {
         "_experts_path",
+        "_lora_gate",
+        "_lora_mlp_backward",
+        "_lora_obstacle",
+        "_lora_project",
+        "_lora_reduce",
         "_rms_norm_training",
         "_head_chunk",
         "_linear_log_probs_totals",

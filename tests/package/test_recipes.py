@@ -4,11 +4,11 @@ import importlib.util
 
 import pytest
 import torch
-from helpers import SUPPORT, run_two_ranks
+from helpers import SUPPORT, CalledOperators, run_two_ranks
 from language_models import tokenizer
 from torch.testing import assert_close
 
-from fused_ops import compare
+from fused_ops import compare, patch
 
 pytest.importorskip("transformers")
 from recipes import BODY, UNPATCHED, batches, llama, run
@@ -76,6 +76,38 @@ def test_trl(trainer, settings):
     result = compare(model, **batches()[0], fused_lm_head=True)
     assert set(result.operators) == BODY
     assert "a wrapper around it computes the loss" in result.reasons[""]
+
+
+def test_lora():
+    pytest.importorskip("peft")
+    plain, _ = run("get_peft_model", llama(), UNPATCHED, batches=batches())
+    fused, operators = run("get_peft_model", llama(), batches=batches())
+    assert operators == BODY - {"gated_mlp"} | {"lora_linear", "lora_gate", "linear_cross_entropy"}
+    assert_close(*([p.grad for p in each["model"].parameters()] for each in (fused, plain)))
+
+
+def test_trl_adds_the_adapters(settings):
+    """DPO also runs the model with its adapters disabled, as the reference."""
+    trl, peft = pytest.importorskip("trl"), pytest.importorskip("peft")
+    from datasets import Dataset
+
+    def trained(patch):
+        pairs = {"prompt": ["w2 w3", "w6 w7 w8"], "chosen": [" w5 w6"] * 2, "rejected": [" w9"] * 2}
+        trainer = trl.DPOTrainer(
+            llama(),
+            args=trl.DPOConfig(max_steps=3, bf16=False, **settings),
+            train_dataset=Dataset.from_dict(pairs),
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1),
+        )
+        patch(trainer.model)
+        with CalledOperators() as called:
+            trainer.train()
+        return trainer.model.state_dict(), called.names
+
+    (actual, operators), (expected, _) = trained(patch), trained(UNPATCHED.patch)
+    assert operators >= {"lora_linear", "lora_gate"}
+    assert_close(actual, expected)
 
 
 def test_own_preference_loss():

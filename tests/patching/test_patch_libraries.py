@@ -205,7 +205,7 @@ def test_lora(patch_first):
         patch(patched)
     patched, original = adapt(patched), adapt(original)
     assert len(gates_in(patch(patched))) == 2
-    assert operators_in_same_step(patched, original) == {"act_mul", LOSS, *ROWS}
+    assert operators_in_same_step(patched, original) == {"lora_gate", "lora_linear", LOSS, *ROWS}
     merged = [model.merge_and_unload().requires_grad_() for model in (patched, original)]
     assert operators_in_same_step(*merged) == {"gated_mlp", LOSS, *ROWS}
 
@@ -295,13 +295,20 @@ def test_arguments_of_transformers_loss(device, keep_logits):
     assert not any(each.any() for each in nothing)
 
 
-def test_fine_tuning_example(capsys):
-    pytest.importorskip("accelerate")
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_fine_tuning_example(capsys, tmp_path, has_adapters):
+    peft, model = pytest.importorskip("peft"), build()
+    if has_adapters:
+        model.bfloat16().save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     example = runpy.run_path(str(ROOT / "examples/fine_tune.py"))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "fused_ops.patch")
-        assert example["compare"](build(), torch.randint(1, 64, (24, 32)), steps=4)
-    assert "1 patched with linear_cross_entropy" in capsys.readouterr().out
+        assert example["compare"](model, torch.randint(1, 64, (24, 32)), steps=4)
+    printed = capsys.readouterr().out
+    assert "1 patched with linear_cross_entropy" in printed
+    assert ("patched with lora_mlp" in printed) == has_adapters
 
 
 def test_other_models_and_the_library_stay_as_they_are():
@@ -485,7 +492,7 @@ def test_geglu_of_diffusers_with_a_wrapped_layer(change, patch_first):
     assert patch_first or patch(model).fusions[0].operator == "glu"
     with CalledOperators() as called:
         assert_close(model(x), expected)
-    assert called.names == {"glu"}
+    assert called.names == {"glu", *["lora_linear"] * (change == "lora" and not patch_first)}
 
 
 def test_lora_on_experts_is_reported():

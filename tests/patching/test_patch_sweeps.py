@@ -36,6 +36,14 @@ def test_every_language_model_of_transformers(kind):
     assert built > len(unbuilt)
 
 
+def test_language_models_with_adapters():
+    pytest.importorskip("peft")
+    from transformers_adapters import sweep
+
+    fused, others = sweep(every=12)
+    assert len(fused) > 4 * len(others)
+
+
 @pytest.mark.parametrize(
     ("library", "every"), [("transformers", 60), ("diffusers", 6), ("timm", 5)]
 )

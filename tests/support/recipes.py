@@ -42,7 +42,7 @@ def batches(seed=0):
 def run(words, model, library=fused_ops, **names):
     """Gives the recipe's variables, and the operators that ran."""
     code = recipe(words)
-    libraries = {"accelerate", "deepspeed", "trl"} & {*re.findall(r"(\w+)\.", code)}
+    libraries = {"accelerate", "deepspeed", "peft", "trl"} & {*re.findall(r"(\w+)\.", code)}
     names |= {name: importlib.import_module(name) for name in libraries}
     names |= {"copy": copy, "torch": torch, "transformers": transformers}
     names |= {"fused_ops": library, "model": model}

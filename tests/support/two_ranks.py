@@ -310,6 +310,43 @@ def language_model(mesh):
         assert_close(parameters, expected)
 
 
+def adapters(mesh):
+    """peft's, under DDP and under FSDP2, also with checkpointing."""
+    import peft
+    from recipes import llama
+
+    def steps(model, batches):
+        trained = [each for each in model.parameters() if each.requires_grad]
+        optimiser = torch.optim.SGD(trained, lr=0.5)
+        with CalledOperators() as called:
+            for tokens in batches:
+                optimiser.zero_grad()
+                model(tokens, labels=tokens, use_cache=False).loss.backward()
+                optimiser.step()
+        return gathered(trained), called.names
+
+    def shard(model):
+        for part in [*model.get_base_model().model.layers, model]:
+            fully_shard(part, mesh=mesh)
+        return model
+
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    original, batches = peft.get_peft_model(llama(), config), torch.randint(1, 64, (3, 4, 8))
+    expected = steps(copy.deepcopy(original), batches)[0]
+    for spread_out, patch_first, recomputes in itertools.product(
+        [shard, DistributedDataParallel], [True, False], [True, False]
+    ):
+        model = copy.deepcopy(original)
+        if recomputes:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        model = model if patch_first else spread_out(model)
+        fused_ops.patch(model, keep_logits=False)
+        model = spread_out(model) if patch_first else model
+        parameters, called = steps(model, batches.chunk(2, 1)[dist.get_rank()])
+        assert {"lora_linear", "lora_gate"} <= called
+        assert_close(parameters, expected)
+
+
 def head_in_its_own_group(mesh):
     """Alone or with the last norm, and with a policy that casts inputs and results."""
     from recipes import batches, llama

@@ -33,10 +33,6 @@ __device__ __forceinline__ Terms<T> load_once(const T* address) {
   return terms;
 }
 
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // Adds the products of 16 rows of `left` with 8 rows of `right`, over 16 terms. `left` has a word
 // of each of its two groups of rows, and then another of each. In `sums`, each of those groups has
 // its products with rows 2 * lane_in_row() and the next of `right`.

@@ -15,32 +15,35 @@ template <class T>
 struct ExpandWork {
   Strided<T> low, up, addend, result;
   Array<const uint8_t*, Expansion::kMostSteps> masks;
-  int rows, columns, steps, blocks_in_row, across, pre;
+  int rows, columns, steps, blocks_in_row;
 };
 
-// The right factors of four multiplies, whose results are a thread's 8 neighbouring columns.
+// The right factors of four multiplies, whose results are a thread's 8 neighbouring columns. Each
+// thread brings ranks 4 * lane_in_row() and the next three.
 template <class T>
 __device__ __forceinline__ Array<Array<uint32_t, 2>, 4> load_up(const ExpandWork<T>& work,
                                                                 int first_column, int first_rank) {
   Array<Array<uint32_t, 2>, 4> right{};
+  if (work.up.column_stride == 1) {
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      const int column = first_column + transposed_column<4>(word);
+      if (column >= work.columns) continue;
+      const auto ranks =
+          load_pack<4>(work.up.data + column * work.up.row_stride + first_rank + 4 * lane_in_row());
+      right[word] = {ranks.words[0], ranks.words[1]};
+    }
+    return right;
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int rank = first_rank + half * kGroupRows;
-    if (work.up.column_stride == 1) {
+    const int column = first_column + lane_in_row() * kPackTerms;
+    const int rank = first_rank + transposed_column<2>(half);
+    Terms<T> terms{};
+    if (column < work.columns)
+      terms = load_pack<kPackTerms>(work.up.data + rank * work.up.column_stride + column);
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const int column = first_column + transposed_column<4>(word);
-        if (column >= work.columns) continue;
-        right[word][half] = load_pack<2>(work.up.at(column, rank + 2 * lane_in_row())).words[0];
-      }
-    } else {
-      const int column = first_column + lane_in_row() * kPackTerms;
-      Terms<T> terms{};
-      if (column < work.columns)
-        terms = load_pack<kPackTerms>(work.up.at(column, rank + loaded_row()));
-#pragma unroll
-      for (int word = 0; word < 4; ++word) right[word][half] = transposed(terms.words[word]);
-    }
+    for (int word = 0; word < 4; ++word) right[word][half] = transposed(terms.words[word]);
   }
   return right;
 }
@@ -49,13 +52,9 @@ template <class T>
 __global__ __launch_bounds__(kExpandWarps* kWarpSize,
                              3) void expand_kernel(const __grid_constant__ ExpandWork<T> work) {
 #if __CUDA_ARCH__ >= 800
-  const int warp = threadIdx.x / kWarpSize;
-  const int first_row =
-      (blockIdx.x / work.blocks_in_row * (kExpandWarps / work.across) + warp / work.across) * 2 *
-          kGroupRows +
-      loaded_row();
-  const int first_column =
-      (blockIdx.x % work.blocks_in_row * work.across + warp % work.across) * kExpandColumns;
+  const int first_row = blockIdx.x / work.blocks_in_row * kExpandRows +
+                        threadIdx.x / kWarpSize * 2 * kGroupRows + loaded_row();
+  const int first_column = blockIdx.x % work.blocks_in_row * kExpandColumns;
   // Calls visit(group of rows, pack, row, column) for each of this thread's packs that exists.
   const auto for_each_pack = [&](auto visit) {
 #pragma unroll
@@ -67,16 +66,6 @@ __global__ __launch_bounds__(kExpandWarps* kWarpSize,
   };
   await_earlier_kernels();
 
-  // The steps take their turns, so the L2 cache fetches all that is read once meanwhile.
-  if (work.pre)
-    for_each_pack([&](int, int p, int row, int column) {
-      if (p > 0 || lane_in_row() > 0) return;
-      if (work.addend.row_stride > 0) prefetch_line(work.addend.at(row, column));
-      for (int step = 1; step < work.steps; ++step) {
-        if (work.masks[step])
-          prefetch_line(work.masks[step] + int64_t{row} * work.columns + column);
-      }
-    });
   float totals[2][kExpandPacks][kPackTerms] = {};
   FUSED_OPS_NO_UNROLL
   for (int step = 0; step < work.steps; ++step) {
@@ -89,10 +78,11 @@ __global__ __launch_bounds__(kExpandWarps* kWarpSize,
     });
     Array<uint32_t, 4> left{};
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      const int row = first_row + k % 2 * kGroupRows;
-      const int rank = step * kRankStep + k / 2 * kGroupRows + 2 * lane_in_row();
-      if (row < work.rows) left[k] = load_pack<2>(work.low.at(row, rank)).words[0];
+    for (int g = 0; g < 2; ++g) {
+      const int row = first_row + g * kGroupRows, rank = step * kRankStep + 4 * lane_in_row();
+      if (row >= work.rows) continue;
+      const auto ranks = load_pack<4>(work.low.data + row * work.low.row_stride + rank);
+      left[g] = ranks.words[0], left[2 + g] = ranks.words[1];
     }
 #pragma unroll
     for (int p = 0; p < kExpandPacks; ++p) {
@@ -113,11 +103,12 @@ __global__ __launch_bounds__(kExpandWarps* kWarpSize,
   Terms<T> addends[2][kExpandPacks] = {};
   if (work.addend.data) {
     for_each_pack([&](int g, int p, int row, int column) {
-      addends[g][p] = load_pack<kPackTerms>(work.addend.at(row, column));
+      addends[g][p] =
+          load_pack<kPackTerms>(work.addend.data + row * work.addend.row_stride + column);
     });
   }
   for_each_pack([&](int g, int p, int row, int column) {
-    store_pack<kPackTerms>(work.result.at(row, column),
+    store_pack<kPackTerms>(work.result.data + row * work.result.row_stride + column,
                            [&](int i) { return totals[g][p][i] + addends[g][p].get(i); });
   });
 #endif
@@ -128,7 +119,6 @@ __global__ __launch_bounds__(kExpandWarps* kWarpSize,
 void expand(Gpu gpu, const Expansion& e) {
   using namespace cuda;
   visit_dtype(Types<Half, BFloat16>{}, e.result.buffer.dtype, [&]<class T>() {
-    const int across = getenv("X_ACROSS") ? atoi(getenv("X_ACROSS")) : 4;
     const ExpandWork<T> work{e.low,
                              e.up,
                              e.addend,
@@ -137,10 +127,8 @@ void expand(Gpu gpu, const Expansion& e) {
                              int(e.result.rows),
                              int(e.result.columns),
                              int(e.low.columns / kRankStep),
-                             int(ceil_div(e.result.columns, kExpandColumns * across)),
-                             across,
-                             !getenv("X_NOPRE")};
-    const uint32_t blocks = work.blocks_in_row * ceil_div(work.rows, kExpandRows / across);
+                             int(ceil_div(e.result.columns, kExpandColumns))};
+    const uint32_t blocks = work.blocks_in_row * ceil_div(work.rows, kExpandRows);
     launch(gpu, expand_kernel<T>, {blocks, kExpandWarps * kWarpSize}, work);
   });
 }

@@ -31,7 +31,7 @@ struct NarrowStep {
 
 template <class T>
 struct NarrowWork {
-  int rows, strip_rows, ahead;
+  int rows, strip_rows;
   NarrowStep<T> steps[kMostNarrowSteps];
 };
 
@@ -122,17 +122,6 @@ struct Round {
   }
 };
 
-// A thread's registers hold only one round, so the L2 cache fetches a later one. Each lane asks for
-// a row of the warp's columns.
-template <class T, bool kIsMasked>
-__device__ __forceinline__ void prefetch(const NarrowStep<T>& step, int first, int end,
-                                         int column) {
-  const int row = first + threadIdx.x % kWarpSize;
-  if (row >= end || column >= step.columns) return;
-  prefetch_line(step.wide.data + row * step.wide.row_stride + column);
-  if (kIsMasked && step.mask) prefetch_line(step.mask + int64_t{row} * step.columns + column);
-}
-
 // A thread's four ranks, from the sums of two multiplies, for the first or the second group of
 // rows.
 __device__ __forceinline__ float4 own_ranks(const Array<float, 4> (&sums)[2], int group) {
@@ -154,8 +143,6 @@ __global__ __launch_bounds__(kNarrowThreads, kResidentBlocks) void narrow_kernel
 
   Round<T, kHasOuter, kIsMasked> round;
   round.load(step, start, end, column);
-  for (int i = 1; i <= work.ahead; ++i)
-    prefetch<T, kIsMasked>(step, start + i * kRoundRows, end, warp_column);
   Terms<T> factor[kWarpPacks][2];
 #pragma unroll
   for (int i = 0; kHasLow && i < kWarpPacks * 2; ++i) {
@@ -183,8 +170,6 @@ __global__ __launch_bounds__(kNarrowThreads, kResidentBlocks) void narrow_kernel
       shares[turn][warp][g + 1][threadIdx.x % kWarpSize] = own_ranks(sums, 1);
     }
     round.load(step, first + kRoundRows, end, column);
-    if (work.ahead)
-      prefetch<T, kIsMasked>(step, first + (1 + work.ahead) * kRoundRows, end, warp_column);
 
     if constexpr (kHasLow) {
       static_assert(kRoundRows * kRankStep == 2 * kNarrowThreads);
@@ -216,9 +201,7 @@ __global__ __launch_bounds__(kNarrowThreads, kResidentBlocks) void narrow_kernel
 // Tall strips leave few partial sums. So one wave of blocks is best, if that can fill the GPU.
 int64_t choose_strip_rows(int64_t rows, int64_t blocks_in_strip, int multiprocessors) {
   const int64_t wave = kResidentBlocks * multiprocessors;
-  const int64_t blocks = getenv("X_BLOCKS")            ? atoi(getenv("X_BLOCKS"))
-                         : 6 * blocks_in_strip <= wave ? wave
-                                                       : 4 * wave;
+  const int64_t blocks = 6 * blocks_in_strip <= wave ? wave : 4 * wave;
   return round_up(ceil_div(rows, std::max<int64_t>(blocks / blocks_in_strip, 1)), kRoundRows);
 }
 
@@ -261,7 +244,7 @@ void run_narrow(Gpu gpu, std::span<const NarrowProducts> products,
           ? (is_masked ? narrow_kernel<T, true, false, true> : narrow_kernel<T, true, false, false>)
           : (is_masked ? narrow_kernel<T, false, true, true>
                        : narrow_kernel<T, false, true, false>);
-  NarrowWork<T> work{int(rows), int(strip_rows), getenv("X_AHEAD") ? atoi(getenv("X_AHEAD")) : 1};
+  NarrowWork<T> work{int(rows), int(strip_rows)};
   uint32_t count = 0;
   const auto launch_steps = [&] {
     const dim3 blocks(std::exchange(count, 0), ceil_div(widest, kBlockColumns), strips);

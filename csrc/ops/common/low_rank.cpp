@@ -1,7 +1,6 @@
 #include "ops/common/low_rank.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "shim/device.h"
 
@@ -24,7 +23,6 @@ bool suits_mma(const OptionalTensor& mask) {
 }
 
 bool suits_narrow_kernel(const NarrowOperands& o) {
-  if (getenv("X_BLAS")) return false;
   const int64_t rank = std::max(o.low.columns, o.terms.columns);
   const bool is_faster =
       rank <= kNarrowRank || o.mask || o.wide.rows * o.wide.columns <= kSmallMatrix;

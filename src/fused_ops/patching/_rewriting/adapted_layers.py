@@ -15,7 +15,7 @@ from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._rules import own_adapters
 from fused_ops.patching._rules.adapter_plans import Shape, choose
 from fused_ops.patching._syntax.errors import UnsupportedError
-from fused_ops.patching._tracing.adapters import Reader
+from fused_ops.patching._tracing.adapters import Reader, reader_of
 from fused_ops.patching._tracing.tracer import FAILURES
 
 
@@ -26,7 +26,7 @@ def reader_for(
     try:
         if peft_lora.is_lora_layer(base):
             reader = peft_lora.reader_for(module, base, forward)
-        elif own_adapters.may_be_adapted(module):
+        elif own_adapters.may_be_adapted(module) and not any(map(_is_adapted, module.modules())):
             reader = own_adapters.reader_for(module, forward, findings.options)
         else:
             return None
@@ -37,6 +37,10 @@ def reader_for(
         findings.reasons["lora"] = str(error) if is_explained else "its code cannot be followed"
         return None
     return reader
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return bool(reader_of(module)) or peft_lora.is_lora_layer(type(module))
 
 
 def fused_forward(original: FunctionType, reader: Reader, findings: Findings) -> FunctionType:
