@@ -48,14 +48,15 @@ def train_briefly(model: Model, module: Any, tokens: Tensor) -> None:
     train(model, module, tokens[:2, :512], autocast=True)
 
 
-def add_lora(module: Any, dtype: torch.dtype = torch.float32, dropout: float = 0) -> None:
+def add_lora(module: Any, in_float32: bool = True, dropout: float = 0) -> None:
     """By default, `get_peft_model` also keeps the adapters of a 16-bit model in float32."""
     import peft
 
+    dtype = torch.float32 if in_float32 else module.dtype
     config = peft.LoraConfig(r=16, target_modules="all-linear", lora_dropout=dropout)
     for parameter in peft.inject_adapter_in_model(config, module).parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data.to(torch.promote_types(dtype, parameter.dtype))
+            parameter.data = parameter.data.to(dtype)
 
 
 def add_lora_and_checkpoints(module: Any) -> None:
@@ -75,7 +76,7 @@ STEPS = {
     "inference": Step(infer),
     "decoding": Step(decode),
     "training": Step(train),
-    "lora": Step(train, partial(add_lora, dtype=torch.bfloat16)),
+    "lora": Step(train, partial(add_lora, in_float32=False)),
     "lora_defaults": Step(partial(train, autocast=True), add_lora),
     "lora_short": Step(train_briefly, add_lora),
     "lora_dropout": Step(partial(train, autocast=True), add_lora_and_checkpoints),

@@ -62,6 +62,29 @@ void check_tested_shapes() {
   EXPECT(runs(forward(4091, 2064, 2032), kDeepTile) && backward(4091, 2064, 2032).is_fused());
 }
 
+LinearPlan adapted(int64_t rows, int64_t depth, int64_t width, bool by_columns = false) {
+  const auto weight = [&](int64_t terms) {
+    return by_columns ? dense(terms, width).transposed() : dense(width, terms);
+  };
+  const Matrix inputs[] = {dense(rows, depth), dense(rows, 16)},
+               weights[] = {weight(depth), weight(16)};
+  return plan_product_sum(inputs, weights, {}, kH100);
+}
+
+void check_product_sums() {
+  for (const bool by_columns : {false, true}) {
+    EXPECT(runs(adapted(8192, 2048, 8192, by_columns), kWideSumTile));
+    EXPECT(runs(adapted(1024, 2048, 2048, by_columns), kNarrowSumTile));
+    EXPECT(says(adapted(16, 4096, 4096, by_columns), "as fast"));
+    EXPECT(says(adapted(8192, 2044, 8192, by_columns), "multiples of 8"));
+    EXPECT(runs(adapted(8187, 2000, 2032, by_columns), kWideSumTile));  // The tests count on these.
+    EXPECT(runs(adapted(1021, 2000, 2032, by_columns), kNarrowSumTile));
+  }
+  const Matrix inputs[] = {dense(8192, 2048), dense(8192, 16)};
+  const Matrix mixed[] = {dense(2048, 2048).transposed(), dense(2048, 16)};
+  EXPECT(says(plan_product_sum(inputs, mixed, {}, kH100), "aligned rows"));
+}
+
 void check_obstacles() {
   const Matrix x = dense(8192, 640), weight = dense(2560, 640), bias = dense(1, 5122);
   EXPECT(forward(x, weight, bias.slice_columns(2, 2560)).is_fused());
@@ -158,6 +181,7 @@ int main() {
   check_shapes();
   check_experts();
   check_tested_shapes();
+  check_product_sums();
   check_obstacles();
   check_few_rows();
   std::mt19937 generator;
