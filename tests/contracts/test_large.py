@@ -10,7 +10,7 @@ import oracle
 import pytest
 import torch
 from cases import IN_PLACE_CASES, over_cases
-from helpers import HALVES, assert_same, result_and_grads
+from helpers import HALVES, assert_same, result_and_grads, runs_hopper_code
 from loss_helpers import eager, head, outcome, targets
 
 from fused_ops import (
@@ -24,6 +24,7 @@ from fused_ops import (
     glu,
     layer_norm,
     linear_cross_entropy,
+    lora_linear,
     reference,
     rms_norm,
     rms_rotary,
@@ -95,7 +96,7 @@ def test_gated_mlp_over_2_31_hidden_elements(gpu, features, width):
     weights = [torch.randint_like(x[:width], -1, 2) for _ in "gvo"]
     weights[2][16:-16] = 0
     weights[2] = weights[2].T.contiguous()
-    if torch.cuda.get_device_capability() == (9, 0):
+    if runs_hopper_code():
         assert explain(gated_mlp, x, *weights, "relu").backward.fused == (features == 8)
     grad = torch.randint_like(x, -1, 2)
     whole = result_and_grads(lambda x: gated_mlp(x, *weights, "relu"), [x], grad)
@@ -103,6 +104,28 @@ def test_gated_mlp_over_2_31_hidden_elements(gpu, features, width):
         plain = partial(reference.gated_mlp, activation="relu")
         expected = result_and_grads(plain, [t.double() for t in (x[rows], *weights)], grad[rows])
         assert_same([tensor[rows].double() for tensor in whole], expected[:2])
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 4096), (4096, 16), (4096, 256)])
+def test_lora_linear_over_2_31_elements(gpu, inputs, outputs):
+    """Only the first and last rows have values. Small whole numbers keep every sum exact."""
+
+    def sparse(*shape):
+        return torch.randint(-1, 2, shape, device=gpu).half() * (
+            torch.rand(shape, device=gpu) < 0.1
+        )
+
+    rows = torch.tensor([0, 1, -2, -1], device=gpu)
+    x, grad = (torch.zeros(2**19 + 77, n, device=gpu, dtype=torch.half) for n in (inputs, outputs))
+    x[rows], grad[rows] = sparse(4, inputs), sparse(4, outputs)
+    weight, a, b = sparse(outputs, inputs), sparse(8, inputs), sparse(outputs, 8)
+    actual, expected = (
+        result_and_grads(
+            lambda x, a, b, f=f: f(x, weight, None, a, b, 2.0), [x[at], a, b], grad[at]
+        )
+        for f, at in [(lora_linear, ...), (reference.lora_linear, rows)]
+    )
+    assert_same([actual[0][rows], actual[1][rows], *actual[2:]], expected)
 
 
 def test_losses_over_2_31_logits(gpu):

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import HALVES, assert_same, over_dtypes
-from linear_helpers import require_hopper
 
 from fused_ops.lora._blocks import Block, run
 from fused_ops.lora._group import Group
@@ -104,6 +103,7 @@ def test_tall_strips(gpu):
     assert_right(*block(gpu, torch.bfloat16, 9001, 4104, [(1032, 16), (520, 8)], drops=True))
 
 
+# On a Hopper GPU with 132 multiprocessors, these reach the tiles that their names say.
 HOPPER = {
     "wide_sums": (8187, 2000, [(2032, 16), (496,), (512, 8, 72)]),
     "narrow_sums": (1021, 2000, [(2032, 16), (496, 4)]),
@@ -119,7 +119,6 @@ HOPPER = {
 @over_dtypes(HALVES)
 @pytest.mark.parametrize("name", HOPPER)
 def test_hopper_tiles(gpu, dtype, name):
-    require_hopper()
     assert_right(*block(gpu, dtype, *HOPPER[name]))
 
 

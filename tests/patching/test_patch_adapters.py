@@ -251,7 +251,7 @@ def test_no_further_from_float64(device, name):
 @pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("name", PRECISIONS)
 def test_same_dropout_masks(device, name, checkpointed):
-    """On a GPU, they depend on the dtype that the dropout sees. Others would be off by over half."""
+    """On a GPU, they depend on the dtype that the dropout sees."""
     *models, autocast = twins_in(name, device, lora_dropout=0.5)
     for model in models if checkpointed else ():
         model.gradient_checkpointing_enable()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import EXPERTS_CASES
-from helpers import assert_same
+from helpers import assert_same, runs_hopper_code
 from linear_helpers import EAGER_ACTIVATIONS, assert_within_bound, paths, squared_errors
 
 PLAIN, GPT_OSS = EXPERTS_CASES
@@ -76,7 +76,7 @@ def products(case, tensors):
 def require_products(case, tensors, wanted):
     """Every Hopper GPU must take that path. Others skip the test unless they do."""
     found = products(case, tensors)[0]
-    if found != wanted and torch.cuda.get_device_capability() != (9, 0):
+    if found != wanted and not runs_hopper_code():
         pytest.skip(f"needs the path {wanted}")
     assert found == wanted
 

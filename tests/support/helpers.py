@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fused_ops import build_info
 from fused_ops._dispatch.observer import Observer
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +23,11 @@ class CalledOperators(Observer):
     @property
     def names(self):
         return set(self.operators())
+
+
+def runs_hopper_code():
+    """A build without it runs the portable kernels on such a GPU."""
+    return torch.cuda.get_device_capability() == (9, 0) and "sm_90a" in build_info()
 
 
 def scripted(module):

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import LINEAR_CASES
-from helpers import result_and_grads
+from helpers import result_and_grads, runs_hopper_code
 
 from fused_ops import explain
 
@@ -66,9 +66,8 @@ def paths(case, tensors):
 
 
 def require_hopper():
-    properties = torch.cuda.get_device_properties()
-    if (properties.major, properties.multi_processor_count) != (9, 132):
-        pytest.skip("needs a Hopper GPU with 132 multiprocessors")
+    if not runs_hopper_code() or torch.cuda.get_device_properties().multi_processor_count != 132:
+        pytest.skip("needs a Hopper GPU with 132 multiprocessors, and a build for it")
 
 
 def squared_errors(case, tensors, grad=None, eager=eager):
