@@ -64,7 +64,7 @@ def models(saved: Results) -> Figure:
         names = {"ours": "fused_ops.patch", "compile": "torch.compile", "liger": "Liger"}
         return {names[name]: [figure_of(case, name) for case in rows.values()] for name in names}
 
-    figure = Figure((8, 4.2), layout="constrained")
+    figure = Figure((8, 0.55 * len(rows) + 0.4), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     _bars(left, [*rows], series(over_eager), "{:.2f}×")
     peaks = series(lambda case, name: case["peak_bytes"][name] / case["peak_bytes"]["eager"])

@@ -16,13 +16,21 @@ LAYERS = {
 }
 MODELS = {
     "llama": "Llama 1B",
+    "llama_8b": "Llama 8B",
     "qwen3": "Qwen3 0.6B",
     "moe": "Qwen3 MoE",
     "modernbert": "ModernBERT-base",
     "flan_t5": "flan-T5-base",
     "stable_diffusion": "Stable Diffusion UNet",
 }
-STEPS = {"lora": "LoRA", "checkpointing": "checkpointed", "autocast": "mixed precision"}
+STEPS = {
+    "lora": "bfloat16 LoRA",
+    "lora_defaults": "LoRA",
+    "lora_short": "LoRA on 2 × 512",
+    "lora_dropout": "LoRA with dropout",
+    "checkpointing": "checkpointed",
+    "autocast": "mixed precision",
+}
 _ROW_WORDS = ("norm", "rotary", "cross_entropy")
 CONTENDERS = {
     "eager": "Eager",
@@ -97,6 +105,17 @@ def linear_glu(saved: Results) -> str:
 
 def gated_mlp(saved: Results) -> str:
     return _layers(saved, "gated_mlp")
+
+
+def lora_linear(saved: Results) -> str:
+    def row(name: str, case: Case) -> list[str]:
+        ratios = (_ratio(case, peer) for peer in ("eager", "compile", "base alone"))
+        shape = _title(name).split(" ", 1)[1].replace("×", ", ")
+        return [shape, _time(case), *ratios, _mebibytes(case, "ours", "eager", "compile")]
+
+    rows = (row(*item) for item in saved.group("device").items() if "lora" in item[0])
+    head = ["Rows, K, outputs", "Ours", "Eager", "Compile", "The base alone"]
+    return _table([*head, "Peak MiB: ours / eager / compile"], rows)
 
 
 def _bound_by_memory(saved: Results, of_rows: bool) -> str:

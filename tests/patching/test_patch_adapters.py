@@ -6,11 +6,12 @@ import pickle
 import pytest
 import torch
 from helpers import CalledOperators
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from fused_ops import patch, unpatch
+from fused_ops import compare, patch, unpatch
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -359,6 +360,21 @@ def test_compiled_and_transformed():
     with forward_ad.dual_level():
         duals = (each(forward_ad.make_dual(x, x)) for each in (patched, original))
         assert_close(*(forward_ad.unpack_dual(each).tangent for each in duals))
+
+
+def test_tensors_without_values():
+    mlp = first_block(adapted_twins(lora())[0]).mlp
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fake = torch.empty(3, 32)
+    assert mlp(fake).shape == (3, 32)
+    assert mlp.to("meta")(torch.empty(3, 32, device="meta")).shape == (3, 32)
+
+
+def test_compare_finds_every_adapter_fused():
+    tokens = torch.randint(1, 64, (2, 8))
+    result = compare(adapted_twins(lora())[1], tokens, labels=tokens)
+    assert (result.operators["lora_gate"], result.operators["lora_linear"]) == (2, 6)
+    assert not result.reasons
 
 
 class Quantised(torch.nn.Linear):

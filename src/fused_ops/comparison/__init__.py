@@ -165,6 +165,8 @@ def _observe(call: Call, model: nn.Module) -> Observer:
 
 
 def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
+    patched = set(report.patched)
+
     def reason(fusion: Fusion) -> str | None:
         label = _label(fusion.module)
         if ran := ", ".join(dict.fromkeys(observer.operators(label))):
@@ -172,8 +174,10 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
             cause = "a child is no plain nn.Linear, or a dropout is on"
             return f"ran only {ran}, since {cause}" if is_smaller else None
         if not observer.has_entered(label):  # Its parent's patch may have inlined it.
-            parent = _label(fusion.module.rpartition(".")[0])
-            is_inlined = fusion.module and observer.operators(parent)
+            parent = fusion.module.rpartition(".")[0]
+            while parent in patched - {""} and not observer.has_entered(_label(parent)):
+                parent = parent.rpartition(".")[0]
+            is_inlined = fusion.module and observer.operators(_label(parent))
             if fusion.kind == "loss" and observer.operators():
                 return "not called: a wrapper around it computes the loss in its own way"
             return None if is_inlined else "not called"

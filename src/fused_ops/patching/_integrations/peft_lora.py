@@ -148,7 +148,7 @@ def _obstacle(layer: Any) -> str | None:
             return "its lora_A or lora_B has a hook, or is no plain nn.Linear"
         if parameter(a, "bias") is not None or parameter(b, "bias") is not None:
             return "its adapter has a bias"
-        if type(layer.scaling[name]) not in (float, int):
+        if not isinstance(layer.scaling[name], float | int):
             return "its scale is no plain number"
         if not (is_plain(dropout, nn.Identity, _IDENTITY) or _is_plain_dropout(dropout)):
             return "its dropout has a hook, or is no plain nn.Dropout"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 
 from fused_ops._dispatch import autocast
 from fused_ops._dispatch.layout import as_rows
@@ -48,7 +48,8 @@ _choices: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Call]]] = {}
 
 def choose(shape: Shape, x: Any, *layers: Layer) -> Call | None:
     is_special = private.count_dispatch_modes() or private.in_func_transform()
-    if is_special or not (is_floating(x) and x.dim() and x.numel()):
+    has_values = type(x) in (Tensor, nn.Parameter) and is_floating(x) and not x.is_meta
+    if is_special or not (has_values and x.dim() and x.numel()):
         return None
     # Deciding anew would take the host as long as the kernels' calls do.
     dtype = autocast.narrowed_dtype(x)
