@@ -13,6 +13,7 @@ PYTHON = [
     "",  # The families.
     "reference",
     "nn",
+    "patching/_graphs",
     "patching/_syntax",
     "patching/_tracing",
     "patching/_fusing",

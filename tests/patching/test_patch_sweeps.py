@@ -44,6 +44,14 @@ def test_language_models_with_adapters():
     assert len(fused) > 4 * len(others)
 
 
+def test_language_models_generate_the_same_with_graphs(device):
+    from transformers_generation import sweep
+
+    found = sweep(device, slice(None, None, 1 if device == "cuda" else 16))
+    found.pop("another cache", None)
+    assert len(found["replayed"]) >= 0.8 * sum(map(len, found.values()))
+
+
 @pytest.mark.parametrize(
     ("library", "every"), [("transformers", 60), ("diffusers", 6), ("timm", 5)]
 )

@@ -62,4 +62,6 @@ def runs_eagerly() -> bool:
 
 
 def _any_foreign(modes: list[Any]) -> bool:
-    return any(not type(mode).__module__.startswith("torch.") for mode in modes)
+    return any(
+        not type(mode).__module__.startswith(("torch.", "fused_ops.patching.")) for mode in modes
+    )

@@ -10,7 +10,7 @@ import inspect
 import pkgutil
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import or_
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +66,7 @@ _is_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded", lambda _
 _FunctionBase = _find("torch._C:_FunctionBase", None)
 _ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard", None)
 _TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards", None)
+attention_priorities = _find("torch._C:_get_sdp_priority_order", tuple)
 _AUTOGRAD = torch.DispatchKey.AutogradFunctionality
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
 
@@ -83,6 +84,9 @@ _without_dispatch_modes = _guard(
     "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
 )
 _without_function_modes = _guard("torch._C:DisableTorchFunction", contextlib.nullcontext)
+TorchDispatchMode = _guard("torch.utils._python_dispatch:TorchDispatchMode", object)
+flatten_tree = _guard("torch.utils._pytree:tree_flatten")
+unflatten_tree = _guard("torch.utils._pytree:tree_unflatten")
 _guard("torch:_unpack_dual")
 _guard("torch.autograd.forward_ad:_current_level")
 _guard("torch.utils.checkpoint:_CheckpointFrame")
@@ -119,6 +123,10 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
     return found
 
 
+def in_dual_level() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
 def is_ordinary_call() -> bool:
     """Whether autograd is in play, and no mode, transform, tangent or tracer."""
     return not (
@@ -141,6 +149,36 @@ def likeness_test(*tensors: torch.Tensor) -> Callable[..., bool]:
         return lambda *_: False
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check  # type: ignore[no-any-return]
+
+
+def has_foreign_dispatch_modes() -> bool:
+    """Our own mode, which watches a capture, changes nothing."""
+    modes = dispatch_modes() if count_dispatch_modes() else ()
+    return not all(hasattr(mode, "only_watches") for mode in modes)
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def versions_of(tensors: Iterable[Any]) -> list[int]:
+    """They count the writes to each. A tensor from `inference_mode` has no such count."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def written_arguments(op: Overload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    if not op._schema.is_mutable:
+        return []
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    written = (a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return [given.get(name) for name in written]
+
+
+def abandon_pool(device: int, pool: Any) -> None:
+    """After a broken capture, the allocator would go on taking it for one that is under way."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # Later releases do this themselves.
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
 
 
 def has_readable_values(tensor: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,27 +19,35 @@ from fused_ops.comparison._calls import Call, take_gradients
 from fused_ops.comparison._copies import ReachesOriginalError, Shield, copy_sharing_weights
 from fused_ops.comparison._result import Comparison, Cost, Difference
 from fused_ops.patching import Fusion, PatchReport, patch, unpatch
+from fused_ops.patching._graphs.replayer import replayer_of
+from fused_ops.patching._install import install
 from fused_ops.patching._report import explained
 from fused_ops.patching._reporting import report_of
+from fused_ops.patching._rewriting.module import Rewriter
 from fused_ops.patching._tracing.guards import PATCH
 
 __all__ = ["Comparison", "Cost", "Difference", "compare"]
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 50, 3.0
+_CALLS_BEFORE_REPLAY = 2
 
 
-def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
+def compare(model: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     """Runs `model(*args, **kwargs)` unpatched and patched, with a backward if it has one.
 
     It works on copies that share the weights. The model, its gradients, the arguments and the
     random generators stay as they are. Autocast and the grad mode are the caller's. A model that is
-    patched already is measured with that patch.
+    patched already is measured with that patch. In place of the model, give `model.generate` to
+    compare that.
     """
+    method = "__call__"
+    if isinstance(model, MethodType) and model.__name__ == "generate":
+        model, method = model.__self__, "generate"
     if not isinstance(model, nn.Module):
         hint = "Of a pipeline, pass a part such as pipeline.unet"
         got = type(model).__name__
         Checks("compare").fail(f"model must be a torch.nn.Module, but got {got}. {hint}", TypeError)
-    call = Call(model, args, kwargs)
+    call = Call(model, method, args, kwargs)
     _check_that_copies_stand_alone(call, model)
     plain, fused = _copy(model), _copy(model)
     unpatch(plain)
@@ -46,6 +55,11 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
     patches = {name: vars(each)[PATCH] for name, each in modules.items() if PATCH in vars(each)}
     report = report_of(modules, patches, {}) if patches else patch(fused)
 
+    with_graphs = [modules[name] for name, each in patches.items() if each.options.graphs]
+    for _ in range(_CALLS_BEFORE_REPLAY if with_graphs else 0):
+        _results(call, fused)
+    for module in with_graphs:
+        replayer_of(module).outcomes.clear()
     expected, actual = _results(call, plain), _results(call, fused)
     if not expected[0]:
         Checks("compare").fail(
@@ -53,12 +67,15 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
         )
     if not all(each.options.keep_logits for each in patches.values()):
         expected[0] = {path: each for path, each in expected[0].items() if path in actual[0]}
+    outcomes = sum((replayer_of(module).outcomes for module in with_graphs), Counter[str]())
     has_backward = any(each is not None for each in (*expected[1].values(), *actual[1].values()))
     outputs, gradients = map(_largest_difference, actual, expected)
     del expected, actual
 
     with call.replayable():
         seconds = _time(call, plain, fused)
+        for module in reversed(with_graphs):  # The profiler cannot see into a replay.
+            install(module, Rewriter(), vars(module)[PATCH].options._replace(graphs=False))
         _label_calls(fused, report)
         observers = _observe(call, plain), _observe(call, fused)
     costs = [*map(Cost, seconds, (each.peak_bytes(call.device.type) for each in observers))]
@@ -70,6 +87,7 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Comparison:
         patched=costs[1],
         operators=dict(Counter(observers[1].operators())),
         reasons=_reasons(report, observers[1]),
+        graphs=dict(outcomes),
     )
 
 
@@ -85,7 +103,7 @@ def _check_that_copies_stand_alone(call: Call, model: nn.Module) -> None:
     twin, ((args, kwargs), _) = _copy(model), call.fresh_arguments()
     try:
         with call.replayable(), Shield(model, twin):
-            twin(*args, **kwargs)
+            getattr(twin, call.method)(*args, **kwargs)
     except ReachesOriginalError:
         cause = "a wrapper or a hook that refers to it, as through a global variable"
         message = f"a copy of the model would run the original, because of {cause}"

@@ -44,8 +44,10 @@ def take_gradients(model: nn.Module) -> list[Tensor | None]:
 class Call:
     """A forward, and a backward if an output needs a gradient."""
 
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._arguments = args, kwargs
+    def __init__(
+        self, model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.method, self._arguments = method, (args, kwargs)
         devices = (t.device for t in (*tensors_in(self._arguments), *model.parameters()))
         self.device = next(
             (d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu")
@@ -78,7 +80,7 @@ class Call:
     def run(self, model: nn.Module, arguments: Any) -> dict[Any, Tensor]:
         """Returns the outputs by their paths. Any loss is all that the backward starts from."""
         args, kwargs = arguments
-        outputs = dict(tensors_by_path(model(*args, **kwargs)))
+        outputs = dict(tensors_by_path(getattr(model, self.method)(*args, **kwargs)))
         roots = [
             each for each in outputs.values() if each.requires_grad and torch.is_grad_enabled()
         ]

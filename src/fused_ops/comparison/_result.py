@@ -1,7 +1,9 @@
 """What `compare` found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from fused_ops.patching._graphs.replayer import REPLAYED
 from fused_ops.patching._report import grouped
 
 
@@ -25,6 +27,10 @@ class Cost:
     """Beyond the model and the arguments."""
 
 
+def _outcome(reason: str) -> str:
+    return "replayed as a CUDA graph" if reason == REPLAYED else f"not replayed, since {reason}"
+
+
 @dataclass(frozen=True)
 class Comparison:
     device: str
@@ -37,6 +43,12 @@ class Comparison:
     """How often each was called in the forward."""
     reasons: dict[str, str]
     """By module: why it ran no operator, or a smaller one than it could."""
+    graphs: dict[str, int] = field(default_factory=dict)
+    """With `graphs=True`: the forwards that were "replayed", and the others by their reason."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from 0.2.0 has no `graphs`."""
+        vars(self).update({"graphs": {}} | state)
 
     def __str__(self) -> str:
         before, after = self.unpatched, self.patched
@@ -52,6 +64,7 @@ class Comparison:
                 f"  outputs {self.outputs}",
                 *([f"  gradients {self.gradients}"] if self.gradients else []),
                 f"  ran {calls or 'no operator of fused_ops'}",
+                *(f"  {count} × {_outcome(reason)}" for reason, count in self.graphs.items()),
                 *grouped(self.reasons.items()),
             ]
         )

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from fused_ops._dispatch.checks import Checks
+from fused_ops.patching._graphs.methods import generates
 from fused_ops.patching._install import base_of, give_subclass, install, uninstall
 from fused_ops.patching._integrations.pipelines import named_modules
 from fused_ops.patching._report import Fusion, PatchReport, Refusal
@@ -32,6 +33,7 @@ def patch(
     only: str | Iterable[str] | None = None,
     keep_logits: bool = True,
     head: str | None = None,
+    graphs: bool = False,
 ) -> PatchReport:
     """Makes a model's gated blocks, experts, adapters, norms, rotations and loss use our operators.
 
@@ -45,13 +47,16 @@ def patch(
         keep_logits: If False, a language model that is called with labels in training mode never
             builds its logits, and returns None in their place.
         head: The name of the output layer, as in `named_modules()`, if the model does not say it.
+        graphs: Whether repeated calls without gradients, and the steps of `generate`, are replayed
+            as CUDA graphs. A replay cannot see a global variable that the model's code reads.
     """
     modules, rewriter = named_modules("patch", model), Rewriter()
     kinds = tuple(KINDS if only is None else [only] if isinstance(only, str) else only)
     for kind in kinds:
         Checks("patch").choice("only", kind, KINDS)
-    if not isinstance(keep_logits, bool):
-        Checks("patch").fail(f"keep_logits must be a bool, but got {keep_logits!r}", TypeError)
+    for name, flag in (("keep_logits", keep_logits), ("graphs", graphs)):
+        if not isinstance(flag, bool):
+            Checks("patch").fail(f"{name} must be a bool, but got {flag!r}", TypeError)
     if not keep_logits and "loss" not in kinds:
         Checks("patch").fail("keep_logits=False needs 'loss' among the kinds in only")
     if head is not None and not (isinstance(head, str) and head and head in modules):
@@ -60,11 +65,15 @@ def patch(
     heads = dict(ancestors(head or ""))
     language_models = [name for name in modules if _has_loss(modules[name], heads.get(name))]
     readers = {} if keep_logits else _readers_of_logits(modules, language_models)
+
+    def options_for(name: str) -> Options:
+        is_outermost = not any(outer in modules for outer, _ in ancestors(name))
+        replays = graphs and (is_outermost or generates(modules[name]))
+        return Options(kinds, keep_logits or name in readers, heads.get(name), replays)
+
     # Children come first, since a parent's guards name their classes.
     patches = {
-        name: install(
-            module, rewriter, Options(kinds, keep_logits or name in readers, heads.get(name))
-        )
+        name: install(module, rewriter, options_for(name))
         for name, module in reversed(modules.items())
     }
     # A search for all modules of one class must find those without a patch too.

@@ -6,6 +6,7 @@ patches.
 """
 
 import abc
+import dataclasses
 import dis
 import functools
 import inspect
@@ -18,12 +19,14 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fused_ops._runtime.torch_private import without_modes
+from fused_ops.patching._graphs import methods as graphs
+from fused_ops.patching._graphs.replayer import GRAPHS, drop_graphs
 from fused_ops.patching._rewriting.module import Options, Patch, Rewriter
 from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import function_from
 from fused_ops.patching._tracing.guards import BASE, PATCH, is_method
 
-_METHODS = "forward", "_apply_gate"
+_METHODS = "forward", "_apply_gate", "generate"
 _DISPATCHER = """
 def {name}(self, /, *args, **kwargs):
     _patch = self.__dict__.get("_fused_ops_patch")
@@ -51,11 +54,15 @@ def install(module: nn.Module, rewriter: Rewriter, options: Options) -> Patch:
     base = base_of(module)
     if before := vars(module).pop(PATCH, None):
         kinds = tuple(dict.fromkeys([*before.options.kinds, *options.kinds]))
-        options = (options if "loss" in options.kinds else before.options)._replace(kinds=kinds)
+        chosen = options if "loss" in options.kinds else before.options
+        options = chosen._replace(kinds=kinds, graphs=options.graphs)
+    drop_graphs(module)
     with without_modes():
         patch = rewriter.patch_for(module, base, options)
     replaced = [name for name in patch.methods if not _is_reached(module, base, name)]
     patch = patch.without(replaced, "its {} has been replaced")
+    if options.graphs:
+        patch = dataclasses.replace(patch, methods=graphs.added_to(patch.methods, module))
     try:
         if patch.methods:
             give_subclass(module)
@@ -73,6 +80,7 @@ def give_subclass(module: nn.Module) -> None:
 def uninstall(module: nn.Module) -> None:
     """The subclass stays while another class builds on it, or someone has put a method on it."""
     vars(module).pop(PATCH, None)
+    drop_graphs(module)
     cls: Any = type(module)
     if cls is _our_class(module) and cls._fused_ops_methods.items() <= vars(cls).items():
         _change_class(module, cls, getattr(cls, BASE))
@@ -125,7 +133,11 @@ def _subclass_of(base: Any) -> type:
         BASE: base,
         "_fused_ops_methods": methods,
         "__reduce_ex__": reduce,
-        "__jit_ignored_attributes__": [*getattr(base, "__jit_ignored_attributes__", ()), PATCH],
+        "__jit_ignored_attributes__": [
+            *getattr(base, "__jit_ignored_attributes__", ()),
+            PATCH,
+            GRAPHS,
+        ],
         # Device maps, wrapping policies and output recorders know a block by its class's name.
         **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
     }

@@ -28,7 +28,7 @@ def report_of(
         if not (patch := patches.get(name)):
             continue
         found = patch.findings
-        if patch.methods:
+        if patch.methods and (found.sources or not patch.options.graphs):
             report.sources[name] = "\n".join(found.sources)
         report.fusions += (fusions := [*_fusions(name, modules, patches)])
         for kind in patch.options.kinds:

@@ -30,6 +30,7 @@ class Options(NamedTuple):
     keep_logits: bool = True
     head: str | None = None
     """Its name within the module."""
+    graphs: bool = False
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Rewriter:
 def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
     """Returns whether that took a trace, which modules that are alike can share."""
     forward, kinds = inspect.getattr_static(base, "forward"), set(patch.options.kinds) - {"experts"}
-    findings, (_, keep_logits, head) = patch.findings, patch.options
+    findings, (_, keep_logits, head, _) = patch.findings, patch.options
 
     def rewritten(chain: Sequence[FunctionType], kinds: Collection[str]) -> FunctionType | None:
         if hasattr(base, "_apply_gate"):

@@ -47,7 +47,7 @@ _choices: dict[tuple[Any, ...], list[tuple[Callable[..., bool], Call]]] = {}
 
 
 def choose(shape: Shape, x: Any, *layers: Layer) -> Call | None:
-    is_special = private.count_dispatch_modes() or private.in_func_transform()
+    is_special = private.has_foreign_dispatch_modes() or private.in_func_transform()
     has_values = type(x) in (Tensor, nn.Parameter) and is_floating(x) and not x.is_meta
     if is_special or not (has_values and x.dim() and x.numel()):
         return None
