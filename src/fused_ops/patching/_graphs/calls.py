@@ -40,7 +40,7 @@ class Arguments:
             raise EagerError("its arguments have no tensor, or are on several devices")
         self.device = devices.pop()
 
-    def _key_of(self, value: Any) -> Hashable:
+    def _key_of(self, value: Any) -> Any:
         if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
             if id(value) in self._places:
                 return self._places[id(value)]

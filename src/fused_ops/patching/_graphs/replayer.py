@@ -1,6 +1,7 @@
 """Decides which of a module's calls are captured, replayed or run eagerly."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections import Counter, OrderedDict
@@ -53,8 +54,7 @@ class Replayer:
     def __init__(self, module: nn.Module) -> None:
         # The state refers to the module's attributes, and so to this object. Without the callback,
         # the weights would have to wait for the garbage collector.
-        weak = weakref.ref(self)
-        self.owner = weakref.ref(module, lambda _: (own := weak()) and own.forget())
+        self.owner = weakref.ref(module, functools.partial(_forget, weakref.ref(self)))
         self.lock = threading.Lock()
         """Its holder may use the graphs. Any other call runs eagerly."""
         self.outcomes: Counter[str] = Counter()
@@ -132,6 +132,11 @@ class Replayer:
     def refuse(self, key: Hashable, reason: str) -> None:
         self.graphs.pop((self._version, key), None)
         _remember(self._refusals, (self._version, key), reason, _MOST_KEYS)
+
+
+def _forget(replayer: "weakref.ref[Replayer]", _: Any) -> None:
+    if found := replayer():
+        found.forget()
 
 
 def drop_graphs(module: nn.Module) -> None:
