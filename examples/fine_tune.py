@@ -37,7 +37,9 @@ def examples(passages: Tensor) -> list[dict[str, Tensor]]:
     return [{"input_ids": x, "labels": y} for x, y in zip(passages, labels, strict=True)]
 
 
-def fine_tune(model: Any, passages: Tensor, steps: int, folder: Path) -> tuple[Tensor, Tensor]:
+def fine_tune(
+    model: Any, passages: Tensor, steps: int, folder: Path, bf16: bool
+) -> tuple[Tensor, Tensor]:
     """Saves the model, and gives the curves of the training loss and the held-out loss."""
     arguments = transformers.TrainingArguments(
         folder,
@@ -46,7 +48,7 @@ def fine_tune(model: Any, passages: Tensor, steps: int, folder: Path) -> tuple[T
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         gradient_checkpointing=True,
-        bf16=True,
+        bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
         eval_strategy="steps",
         eval_steps=max(steps // 4, 1),
@@ -75,18 +77,22 @@ def saved_models_loss(passages: Tensor, folder: Path) -> Tensor:
 def compare(original: Any, passages: Tensor, steps: int) -> bool:
     patched = copy.deepcopy(original)
     print(fused_ops.patch(patched, keep_logits=False))  # The one line.
+    # In bfloat16, peft adds a young adapter's small term to a base result that is already rounded,
+    # and loses much of it. Its curve then strays by some percent, so float32 is the reference.
+    reference_is_bf16 = not hasattr(original, "peft_config")
     outcomes = []
-    for model in (patched, original):
+    for model, bf16 in ((patched, True), (original.float(), reference_is_bf16)):
         with tempfile.TemporaryDirectory() as folder:
-            curves = fine_tune(model, passages, steps, Path(folder))
+            curves = fine_tune(model, passages, steps, Path(folder), bf16)
             outcomes.append([*curves, saved_models_loss(passages, Path(folder))])
 
     agrees = True
     names = "Training loss", "Held-out loss", "The same when loaded without fused_ops, in float32"
+    reference = "unpatched" if reference_is_bf16 else "unpatched float32"
     for name, got, want in zip(names, *outcomes, strict=True):
         gap = (got / want - 1).abs().max().item()
         shown = " to ".join(dict.fromkeys(f"{loss:.3f}" for loss in got[[0, -1]]))
-        print(f"{name}: {shown}, within {gap:.2%} of unpatched")
+        print(f"{name}: {shown}, within {gap:.2%} of {reference}")
         agrees &= gap < 0.01
     return agrees
 
