@@ -33,7 +33,10 @@ def generate(model):
 def has_ordinary_cache(output):
     cache, library = output.get("past_key_values"), transformers.cache_utils
     kinds = library.DynamicLayer, library.DynamicSlidingWindowLayer
-    return type(cache) is library.DynamicCache and all(type(x) in kinds for x in cache.layers)
+    if type(cache) is not library.DynamicCache or any(type(x) not in kinds for x in cache.layers):
+        return False
+    # `generate` also hands a cache to models that have none, and they leave it empty.
+    return cache.get_seq_length() > 0
 
 
 def outcome_of(name, device):
