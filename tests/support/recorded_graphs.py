@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fused_ops.patching._graphs import cuda
+from fused_ops.patching._graphs.calls import EagerError
 from fused_ops.patching._graphs.replayer import replayer_of
 
 
@@ -39,7 +40,10 @@ class _Recorder(TorchDispatchMode):
 
 
 def _capture(pool, device, function):
-    with torch.random.fork_rng([]), _Recorder() as recorder:
+    # On a GPU, `tolist` copies to the host, which ends a capture. Here it would call no operator.
+    refusal = EagerError("it reads a tensor's values on the host, in `tolist`")
+    no_lists = mock.patch.object(torch.Tensor, "tolist", side_effect=refusal)
+    with torch.random.fork_rng([]), no_lists, _Recorder() as recorder:
         result = function()
     return recorder.replay, result
 
