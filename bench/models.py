@@ -16,6 +16,16 @@ class Model:
     """From the module and the inputs. None for a language model, which has a loss of its own."""
 
 
+def build(name: str, dtype: torch.dtype) -> Model:
+    """At its full size on the GPU, if there is one."""
+    on_gpu = torch.cuda.is_available()
+    torch.manual_seed(0)
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = globals()[name](on_gpu)
+    inputs = [x.to(dtype) if x.is_floating_point() else x for x in model.inputs]
+    return Model(model.module.to(dtype), inputs, model.hidden_state)
+
+
 def _tokens(full: bool, rows: int, length: int) -> Tensor:
     return torch.randint(1000, (rows, length) if full else (2, 16))
 
@@ -114,6 +124,32 @@ def stable_diffusion(full: bool) -> Model:
         torch.randn(rows, 77, 768),
     ]
     return Model(unet, inputs, lambda module, *inputs: module(*inputs).sample)
+
+
+def sdxl(full: bool) -> Model:
+    """One step of SDXL's UNet, on two 1,024 × 1,024 images."""
+    from diffusers import UNet2DConditionModel
+
+    unet = UNet2DConditionModel(
+        block_out_channels=(320, 640, 1280) if full else (32,) * 3,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 2, 10) if full else 1,
+        attention_head_dim=(5, 10, 20) if full else 2,
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+
+    def noise(module: Any, x: Tensor, time: Tensor, text: Tensor, *added: Tensor) -> Tensor:
+        conditions = dict(zip(("text_embeds", "time_ids"), added, strict=True))
+        return module(x, time, text, added_cond_kwargs=conditions).sample
+
+    side = 128 if full else 8
+    inputs = [torch.randn(2, 4, side, side), torch.full((2,), 500), torch.randn(2, 77, 2048)]
+    return Model(unet, [*inputs, torch.randn(2, 1280), torch.randn(2, 6)], noise)
 
 
 def modernbert(full: bool) -> Model:

@@ -22,6 +22,7 @@ MODELS = {
     "modernbert": "ModernBERT-base",
     "flan_t5": "flan-T5-base",
     "stable_diffusion": "Stable Diffusion UNet",
+    "sdxl": "SDXL UNet",
 }
 STEPS = {
     "lora": "bfloat16 LoRA",
@@ -233,6 +234,30 @@ def model_kernels(saved: Results) -> str:
 
 def model_memory(saved: Results) -> str:
     return _by_contender(saved, _mebibytes)
+
+
+def generation(saved: Results) -> str:
+    def row(key: str, case: Case) -> list[str]:
+        model, prompts = key.split("-")
+        time = {name: f"{each / 1e3:.2f}" for name, each in case["microseconds"].items()}
+        peers = (
+            f"{time[peer]} ({_ratio(case, peer)})" if peer in time else "–"
+            for peer in ("eager", "compile")
+        )
+        kernels = f"{case['kernel_microseconds']['ours'] / 1e3:.2f}"
+        return [MODELS[model], prompts.replace("x", " × "), time["ours"], kernels, *peers]
+
+    head = ["Model", "Prompts", "With graphs", "Its kernels", "Eager", "Compile"]
+    return _table(head, (row(*item) for item in saved.group("generation").items()))
+
+
+def replayed_calls(saved: Results) -> str:
+    names = "ours", "queued", "ceiling", "patched", "eager"
+    rows = (
+        [MODELS[model], *(f"{case['microseconds'][name] / 1e3:.1f}" for name in names)]
+        for model, case in saved.group("replayed_call").items()
+    )
+    return _table(["Model", "With graphs", "Queued", "Its kernels", "Patched", "Eager"], rows)
 
 
 def sweeps(saved: Results) -> str:

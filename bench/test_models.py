@@ -117,13 +117,12 @@ def test_model(
 ) -> None:
     name, step_name, target, compiles = row
     step, on_gpu, option = STEPS[step_name], torch.cuda.is_available(), request.config.getoption
-    torch.manual_seed(0)
     dtype = torch.bfloat16 if on_gpu and not step.float32_weights else torch.float32
-    with torch.device("cuda" if on_gpu else "cpu"):
-        model = getattr(models, name)(on_gpu)
-        step.prepare(model.module.to(dtype))
+    model = models.build(name, dtype)
+    inputs = model.inputs
+    with inputs[0].device:
+        step.prepare(model.module)
     model.module.train(step.run not in (infer, decode))
-    inputs = [x.to(dtype) if x.is_floating_point() else x for x in model.inputs]
 
     def run(contender: Contender, *inputs: Tensor) -> None:
         with contender.context():

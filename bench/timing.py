@@ -91,12 +91,17 @@ def peak_bytes(function: Function, inputs: Sequence[Tensor]) -> int:
 
 def kernel_seconds(function: Function, inputs: Sequence[Tensor]) -> float:
     """For how long one call keeps the GPU busy. Kernels that overlap count once."""
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        function(*inputs)
+    for _ in range(3):  # A profile that starts while the last one is torn down stays empty.
         torch.cuda.synchronize()
-    events = profiler.profiler.kineto_results.events()
-    spans = sorted((e.start_ns(), e.end_ns()) for e in events if e.device_type().name == "CUDA")
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            function(*inputs)
+            torch.cuda.synchronize()
+        events = [
+            e for e in profiler.profiler.kineto_results.events() if e.device_type().name == "CUDA"
+        ]
+        if spans := sorted((e.start_ns(), e.end_ns()) for e in events):
+            break
+    assert spans, "the profiler saw no kernel"
     busy = reached = 0
     for start, end in spans:
         busy += max(end - max(start, reached), 0)

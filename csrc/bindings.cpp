@@ -4,16 +4,16 @@
 
 namespace fused_ops::ops {
 
-extern const Family kExperts, kExpertsBackward, kGated, kLinear, kLinearBackward, kLinearLosses,
-    kLora, kLoraBackward, kLosses, kMasked, kNorms, kReductions, kRotations, kWelsch,
+extern const Family kDecoding, kExperts, kExpertsBackward, kGated, kLinear, kLinearBackward,
+    kLinearLosses, kLora, kLoraBackward, kLosses, kMasked, kNorms, kReductions, kRotations, kWelsch,
     kWeightedWelsch;
 
 namespace {
 
 constexpr const Family* kFamilies[] = {
-    &kExperts,   &kExpertsBackward, &kGated,         &kLinear, &kLinearBackward, &kLinearLosses,
-    &kLora,      &kLoraBackward,    &kLosses,        &kMasked, &kNorms,          &kReductions,
-    &kRotations, &kWelsch,          &kWeightedWelsch};
+    &kDecoding,     &kExperts,   &kExpertsBackward, &kGated,         &kLinear, &kLinearBackward,
+    &kLinearLosses, &kLora,      &kLoraBackward,    &kLosses,        &kMasked, &kNorms,
+    &kReductions,   &kRotations, &kWelsch,          &kWeightedWelsch};
 
 std::string cpu_build() { return cpu::isa_name(); }
 

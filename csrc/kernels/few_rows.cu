@@ -47,6 +47,13 @@ __global__ void __launch_bounds__(kFewRowsWarps* kWarpSize, 3)
   for (int k = 0; k < kWeights; ++k) weights[k] = start(work.weights[k], feature, work.width);
   for (int g = 0; g < kGroups; ++g) x[g] = start(work.x, g * kGroupRows + loaded_row(), work.rows);
 
+  // The kernel before this one is often a norm, which leaves the memory idle. So each thread asks
+  // for one line of its weights meanwhile.
+  constexpr int kLineTerms = 64;
+  const int term = (threadIdx.x / kWarpSize * kLanesInRow + lane_in_row()) * kLineTerms;
+  for (int k = 0; k < kWeights; ++k) {
+    if (weights[k] && term < work.depth) prefetch_before_waiting(weights[k] + term);
+  }
   await_earlier_kernels();
   const Array<float, 2> totals = multiply_rows(weights, x, work.depth);
   if (summed_row() < work.rows && feature < work.width) {

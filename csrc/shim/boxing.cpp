@@ -89,4 +89,6 @@ void put(Slot* stack, Tensors results) {
 
 void put(Slot* stack, const std::string& result) { *stack = stable::from(result); }
 
+void put(Slot* stack, bool result) { *stack = stable::from(result); }
+
 }  // namespace fused_ops::boxing

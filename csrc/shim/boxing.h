@@ -84,6 +84,7 @@ Argument<OptionalInts>::Argument(Slot slot);
 void put(Slot* stack, Tensor result);
 void put(Slot* stack, Tensors results);
 void put(Slot* stack, const std::string& result);
+void put(Slot* stack, bool result);
 
 template <class... Results>
 void put(Slot* stack, std::tuple<Results...> results) {

@@ -146,6 +146,8 @@ def test_every_operator_is_pinned():
     names = {name.split("::")[1] for name in registered if name.startswith("fused_ops::")}
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
     never_in_a_graph |= {
+        "_append_to_cache",
+        "_few_queries_attention",
         "_experts_path",
         "_lora_gate",
         "_lora_mlp_backward",

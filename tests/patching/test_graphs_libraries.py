@@ -2,14 +2,17 @@
 
 import copy
 import threading
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from language_models import tokenizer
 from recorded_graphs import graphs_on, outcomes
 from torch.testing import assert_close
 
 from fused_ops import compare, patch
+from fused_ops.patching._graphs import decoding
 from fused_ops.patching._graphs.replayer import replayer_of
 
 transformers = pytest.importorskip("transformers")
@@ -181,6 +184,70 @@ def test_model_that_ignores_the_mask_is_not_replayed(device):
     model = build(device)
     model.model.layers[1].self_attn.__class__ = Unmasked
     assert same_generation(twins(model), prompt(device, is_padded=False))[0] == 0
+
+
+def attention_that_repeats(use):
+    """As transformers 5.17 has it under a mask. `use` gets the repeated keys and values."""
+
+    def attend(module, query, key, value, mask, scaling, **_):
+        repeat = transformers.models.llama.modeling_llama.repeat_kv
+        key, value = use(*(repeat(each, module.num_key_value_groups) for each in (key, value)))
+        options = {
+            "attn_mask": mask,
+            "scale": scaling,
+            "is_causal": mask is None and query.shape[2] > 1,
+        }
+        return F.scaled_dot_product_attention(query, key, value, **options).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("repeating", attend)
+    transformers.AttentionMaskInterface.register("repeating", transformers.masking_utils.sdpa_mask)
+    return {"attn_implementation": "repeating"}
+
+
+@pytest.mark.parametrize(
+    ("use", "copies"),
+    [
+        (lambda k, v: (k, v), False),
+        (lambda k, v: (k * 2, v), True),
+        (lambda k, v: (k, v.neg_()), True),
+    ],
+    ids=["attention alone", "keys are read", "values are written"],
+)
+def test_shared_heads_are_copied_only_for_other_code(device, use, copies):
+    models = twins(build(device, **attention_that_repeats(use)))
+    spy = mock.patch.object(decoding, "_attend_by_groups", wraps=decoding._attend_by_groups)
+    with spy as by_groups:
+        assert same_generation(models, prompt(device))[0] >= 10
+    assert by_groups.called != copies
+
+
+def test_shared_heads_in_unseen_code_stay_eager(device):
+    def unseen(key, value):
+        with torch._C.DisableTorchFunction():
+            return key + 0, value + 0
+
+    models = twins(build(device, **attention_that_repeats(unseen)))
+    assert same_generation(models, prompt(device))[0] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "mistral", "repeating"])
+def test_16_bit_steps_are_as_accurate_as_eager_ones(device, kind, dtype):
+    if device == "cpu":
+        pytest.skip("the decoding kernels are the GPU's")
+    options = MODELS.get(kind, attention_that_repeats(lambda *both: both))
+    exact = build(device, kind.replace("repeating", "llama"), initializer_range=0.1, **options)
+    model, plain = twins(copy.deepcopy(exact.to(dtype)))
+    inputs, forced = prompt(device), {"prefix_allowed_tokens_fn": lambda _, ids: [len(ids)]}
+    wanted = {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 24}
+    with mock.patch.object(decoding, "_attend", wraps=decoding._attend) as kernel:
+        actual, eager, expected = (
+            torch.stack(each.generate(**inputs, **forced, **wanted).logits)
+            for each in (model, plain, exact.float())
+        )
+    assert kernel.called
+    assert outcomes(model)["replayed"] >= 18
+    assert (actual - expected).norm() <= 1.25 * (eager - expected).norm()
 
 
 def test_cache_of_states_stays_eager(device):

@@ -22,6 +22,14 @@ __device__ __forceinline__ void await_earlier_kernels() {
 #endif
 }
 
+// Starts to bring a line of memory into the L2 cache, while earlier kernels may still run. That is
+// safe even if they write to it, since all their writes pass through that cache.
+__device__ __forceinline__ void prefetch_before_waiting([[maybe_unused]] const void* address) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 struct Grid {
   dim3 blocks;
   dim3 threads;

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from fused_ops._runtime import torch_private as private
 from fused_ops.patching._graphs import cuda, static_cache
 from fused_ops.patching._graphs.calls import Arguments, EagerError, check_context, settings
+from fused_ops.patching._graphs.decoding import DecodingKernels
+from fused_ops.patching._graphs.graph import Graph
 from fused_ops.patching._graphs.replayer import REPLAYED, Replayer
 from fused_ops.patching._graphs.static_cache import StaticCopy
 
@@ -28,11 +30,13 @@ class Generation:
         self._cache: Callable[[], Any] = lambda: None
         """The one cache that is served. It is weak, since `generate` usually drops it."""
         self._copy: StaticCopy | None = None
+        self._latest: tuple[Hashable, int, Graph] | None = None
+        """The arguments' key in the last replay, the length that ends its graph's use, and that."""
 
     def close(self) -> None:
         if (cache := self._cache()) is not None and self._replayer.cache_memory is not None:
             static_cache.release(cache, self._replayer.cache_memory)
-        self._copy = None
+        self._copy = self._latest = None
 
     def step(self, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name = static_cache.name_among(kwargs)
@@ -46,6 +50,9 @@ class Generation:
             copy = self._copy if self._copy and self._copy.is_behind(cache) else None
             length = copy.length if copy else static_cache.checked_length(cache)
             arguments = _arguments_of({k: v for k, v in kwargs.items() if k != name}, length)
+            # Most steps are like the one before, and the GPU waits while the host finds that out.
+            if copy and (graph := self._latest_graph(arguments, length)):
+                return self._replay(graph, arguments, copy, cache)
             cuda.check_device(arguments.device)
             key = self._key(arguments, cache, copy, length)
             replayer.check_repeats(key)
@@ -55,23 +62,19 @@ class Generation:
             if graph := replayer.known_graph(key):
                 if not copy or length >= copy.capacity:
                     copy = self._load(cache, length)
-            else:
-                replayer.check_affordable()
-                replayer.look_at(model)
+                ends = (w for w in map(static_cache.window_of, cache.layers) if w and w > length)
+                self._latest = arguments.key, min([copy.capacity, *ends]), graph
+                return self._replay(graph, arguments, copy, cache)
+            replayer.check_affordable()
+            replayer.look_at(model)
 
-                def with_cache(own: Any, **others: Any) -> Any:
-                    return forward(model, **others, **{name: own})
+            def with_cache(own: Any, **others: Any) -> Any:
+                return forward(model, **others, **{name: own})
 
-                trial = self._try_new_graph(model, with_cache, cache, length, key, arguments)
+            trial = self._try_new_graph(model, with_cache, cache, length, key, arguments)
         except EagerError as reason:
             replayer.count(str(reason))
-            graph = None
 
-        if graph and copy:
-            result = graph.replay(arguments.tensors, cache)
-            copy.advance(cache)  # The GPU works meanwhile.
-            replayer.count(REPLAYED)
-            return result
         result = forward(model, *args, **kwargs)
         if trial is not None:
             replayer.count(_CHECKED)
@@ -79,6 +82,18 @@ class Generation:
             is_narrow = cache.layers[0].values.itemsize == 2 or private.is_any_autocast_enabled()
             if not _agree(trial, result, 0.1 if is_narrow else 1e-3):
                 replayer.refuse(key, "its result changes with a cache of fixed size")
+        return result
+
+    def _latest_graph(self, arguments: Arguments, length: int) -> Graph | None:
+        if not self._latest:
+            return None
+        key, end, graph = self._latest
+        return graph if length < end and key == arguments.key else None
+
+    def _replay(self, graph: Graph, arguments: Arguments, copy: StaticCopy, cache: Any) -> Any:
+        result = graph.replay(arguments.tensors, cache)
+        copy.advance(cache)  # The GPU works meanwhile.
+        self._replayer.count(REPLAYED)
         return result
 
     def _key(
@@ -129,7 +144,8 @@ class Generation:
         def step(position: Tensor, **kwargs: Any) -> Any:
             for layer in fixed.layers:
                 layer.position = position
-            result = forward(fixed, **kwargs)
+            with DecodingKernels(self._replayer.cache_memory):
+                result = forward(fixed, **kwargs)
             is_usual = {layer.updates for layer in fixed.layers} == {1}
             if not is_usual or [*map(id, vars(fixed).values())] != [*map(id, members.values())]:
                 raise EagerError("it does more with its cache than add one token to each layer")

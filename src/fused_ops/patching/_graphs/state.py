@@ -69,6 +69,7 @@ class State:
         views = [_items(each) for each in self._containers if each]
         self._with_tensors = [v for v in views if any(isinstance(item, Tensor) for item in v)]
         self._others = [v for v in views if not any(isinstance(item, Tensor) for item in v)]
+        self._others.append([object()])  # It is out of place if any container's length changes.
         self._values = [*chain.from_iterable(self._others)]
         mixed = [*chain.from_iterable(self._with_tensors)]
         self._ids, self._kept = [*map(id, mixed)], [v for v in mixed if not isinstance(v, Tensor)]
@@ -80,12 +81,10 @@ class State:
 
     def holds(self, model: nn.Module) -> bool:
         """False may be a false alarm, as for a number that was replaced by an equal one."""
-        values = [*chain.from_iterable(self._others)]
         if not (
             type(model) is self._type
             and not any(self._empty)
-            and len(values) == len(self._values)
-            and all(map(is_, values, self._values))
+            and all(map(is_, chain.from_iterable(self._others), self._values))
             and [*map(id, chain.from_iterable(self._with_tensors))] == self._ids
             and [*map(type, self._objects)] == self._types
             and [each.__code__ for each in self._forwards] == self._codes
@@ -120,9 +119,8 @@ class State:
 
     def _walk(self, model: nn.Module) -> list[Tensor]:
         pending: list[Any] = [model]
-        visited: list[
-            Any
-        ] = []  # It keeps temporary objects alive, so that their ids stay their own.
+        # This keeps temporary objects alive, so that their ids stay their own.
+        visited: list[Any] = []
         while pending:
             value = pending.pop()
             if is_plain(value):

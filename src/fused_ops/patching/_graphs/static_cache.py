@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from fused_ops.patching._graphs.calls import EagerError, is_plain
+from fused_ops.patching._graphs.decoding import append_to_cache
 
-_SMALLEST_STEP, _ALIGNMENT = 256, 256
+_SMALLEST_STEP = 256  # Any multiple of it also keeps each layer aligned in the shared memory.
 
 
 def _library() -> Any:
@@ -66,15 +67,8 @@ def layout_of(cache: Any) -> tuple[Any, ...]:
     return tuple((*t.shape[:2], t.shape[3], t.dtype) for t in tensors)
 
 
-def _sizes(layout: Sequence[Any], capacity: int) -> list[int]:
-    exact = (
-        batch * heads * capacity * width * dtype.itemsize for batch, heads, width, dtype in layout
-    )
-    return [-(-size // _ALIGNMENT) * _ALIGNMENT for size in exact]
-
-
 def bytes_for(layout: Sequence[Any], capacity: int) -> int:
-    return sum(_sizes(layout, capacity))
+    return capacity * sum(math.prod(sizes) * dtype.itemsize for *sizes, dtype in layout)
 
 
 class StaticCopy:
@@ -84,30 +78,33 @@ class StaticCopy:
         """Loads the cache, which must not lie in `memory` already."""
         self.length, self.capacity = length, capacity_for(length)
         self.layout, self._windows = layout_of(cache), [*map(window_of, cache.layers)]
-        sizes = _sizes(self.layout, self.capacity)
+        # Tensors that are alike form one stack, from which a single call makes all their views.
+        places: dict[Any, list[int]] = {}
+        for place, kind in enumerate(self.layout):
+            places.setdefault((kind, self._windows[place // 2]), []).append(place)
+        sizes = [bytes_for([kind] * len(own), self.capacity) for (kind, _), own in places.items()]
+        self._stacks = []
         with torch.inference_mode(False):  # A capture writes to these views outside that mode.
             parts = memory[: sum(sizes)].zero_().split(sizes)
-            self._tensors = [
-                part.view(dtype)[: batch * heads * self.capacity * width].view(
-                    batch, heads, -1, width
-                )
-                for part, (batch, heads, width, dtype) in zip(parts, self.layout, strict=True)
-            ]
-        for values in self._tensors[1::2] if unused_value else ():
+            for part, ((kind, window), own) in zip(parts, places.items(), strict=True):
+                batch, heads, width, dtype = kind
+                stack = part.view(dtype).view(len(own), batch, heads, self.capacity, width)
+                self._stacks.append((stack, window, own))
+        for _, values in self._views(is_whole=True) if unused_value else ():
             values.fill_(unused_value)
         for layer, (keys, values) in zip(cache.layers, self._views(), strict=True):
             keys.copy_(layer.keys)
             values.copy_(layer.values)
         self._published: list[tuple[Tensor, Tensor]] = []
 
-    def _views(self) -> list[tuple[Tensor, Tensor]]:
-        views = []
-        for index, window in enumerate(self._windows):
+    def _views(self, is_whole: bool = False) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values: the tokens that it holds, or its whole capacity."""
+        views: dict[int, Tensor] = {}
+        for stack, window, places in self._stacks:
             count = min(self.length, window - 1) if window else self.length
-            keys, values = self._tensors[2 * index : 2 * index + 2]
-            start = self.length - count
-            views.append((keys.narrow(2, start, count), values.narrow(2, start, count)))
-        return views
+            held = stack if is_whole else stack.narrow(3, self.length - count, count)
+            views.update(zip(places, held.unbind(), strict=True))
+        return [(views[place], views[place + 1]) for place in range(0, len(views), 2)]
 
     def advance(self, cache: Any) -> None:
         """After a replay has written one more token."""
@@ -129,8 +126,11 @@ class StaticCopy:
     def for_capture(self, cache: Any) -> Any:
         """A cache whose layers write at their `position`, which is still to be set."""
         twin = copy.copy(cache)
-        pairs = zip(self._tensors[::2], self._tensors[1::2], self._windows, strict=True)
-        twin.layers = [_layer_class()(*each) for each in pairs]
+        with torch.inference_mode(False), torch.no_grad():
+            pairs = zip(self._views(is_whole=True), self._windows, strict=True)
+            twin.layers = [
+                _layer_class()(k.detach(), v.detach(), window) for (k, v), window in pairs
+            ]
         return twin
 
 
@@ -158,8 +158,7 @@ def _layer_class() -> Any:
 
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
             self.updates += 1
-            self.keys.index_copy_(2, self.position.view(1), keys)
-            self.values.index_copy_(2, self.position.view(1), values)
+            append_to_cache(self.keys, self.values, keys, values, self.position)
             return self.keys, self.values
 
         def get_seq_length(self) -> Any:
