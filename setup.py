@@ -70,11 +70,14 @@ def find_toolkit() -> Toolkit | None:
 
 
 def release_flags(toolkit: Toolkit) -> list[str]:
-    """Cards that take the same paths through the source share its PTX, which is compiled once."""
+    """Cards that take the same paths through the source share its PTX, which is compiled once.
+
+    Ada (8.9) runs the code for 8.6, as it does in PyTorch's own wheels.
+    """
     blackwell = ["sm_100", "sm_120"] if toolkit.version >= (12, 8) else []
     targets = {
         "compute_75": ["sm_75"],
-        "compute_80": ["sm_80", "sm_86", "sm_89"],
+        "compute_80": ["sm_80", "sm_86"],
         "compute_90a": ["sm_90a"],
         "compute_90": [*blackwell, "compute_90"],
     }

@@ -4,16 +4,17 @@
 
 namespace fused_ops::ops {
 
-extern const Family kDecoding, kExperts, kExpertsBackward, kGated, kLinear, kLinearBackward,
-    kLinearLosses, kLora, kLoraBackward, kLosses, kMasked, kNorms, kReductions, kRotations, kWelsch,
-    kWeightedWelsch;
+extern const Family kChannels, kMlp, kModulation, kDecoding, kExperts, kExpertsBackward, kGated,
+    kLinear, kLinearBackward, kLinearLosses, kLora, kLoraBackward, kLosses, kMasked, kNorms,
+    kReductions, kRotations, kWelsch, kWeightedWelsch;
 
 namespace {
 
 constexpr const Family* kFamilies[] = {
-    &kDecoding,     &kExperts,   &kExpertsBackward, &kGated,         &kLinear, &kLinearBackward,
-    &kLinearLosses, &kLora,      &kLoraBackward,    &kLosses,        &kMasked, &kNorms,
-    &kReductions,   &kRotations, &kWelsch,          &kWeightedWelsch};
+    &kChannels,      &kMlp,    &kModulation,     &kDecoding,     &kExperts,   &kExpertsBackward,
+    &kGated,         &kLinear, &kLinearBackward, &kLinearLosses, &kLora,      &kLoraBackward,
+    &kLosses,        &kMasked, &kNorms,          &kReductions,   &kRotations, &kWelsch,
+    &kWeightedWelsch};
 
 std::string cpu_build() { return cpu::isa_name(); }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 LARGEST_SIZE = 25_000_000
 FILES = ["fused_ops/_C.abi3.so", "fused_ops/py.typed", "LICENSE"]
-TARGETS = {"sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "compute_90"}
+TARGETS = {"sm_75", "sm_80", "sm_86", "sm_90a", "compute_90"}
 BLACKWELL = {"sm_100", "sm_120"}  # Toolkits before 12.8 cannot compile for these.
 
 _FATBIN = re.escape(struct.pack("<IHH", 0xBA55ED50, 1, 16))  # Magic, version, header size.

@@ -19,4 +19,23 @@ void add_partial_rows(Backend backend, R* partials, int64_t rows, int64_t column
   add_partials(backend, loop, 1);
 }
 
+// Where the sums down the columns of a loop from make_grouped_rows go.
+template <int kCount>
+struct GroupTotals {
+  ShapeRef groups;
+  View totals[kCount];  // Each broadcasts to `groups`, or is absent.
+
+  int64_t group_count() const { return element_count(groups.first(groups.size() - 1)); }
+
+  // `partials` has that many dense rows for each group.
+  template <class Backend, class R>
+  void add(Backend backend, int k, R* partials, int64_t rows) const {
+    Shape sizes(groups.begin(), groups.end()), strides = dense_strides(groups, {});
+    for (size_t dim = 0; dim + 1 < sizes.size(); ++dim) strides[dim] *= rows;
+    sizes.insert(0, rows), strides.insert(0, groups.back());
+    const View all{{reinterpret_cast<char*>(partials), kDTypeOf<R>, sizeof(R)}, sizes, strides};
+    add_partials(backend, make_loop(sizes, {all, totals[k]}, /*leader=*/0), 1);
+  }
+};
+
 }  // namespace fused_ops

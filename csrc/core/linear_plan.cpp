@@ -12,6 +12,7 @@ constexpr int kElementsInPack = 8, kSectorBytes = 32, kLineBytes = 128;
 // A separate pass for the gate takes about as long as this many more terms in each sum.
 constexpr double kGateDepth = 256;
 constexpr int64_t kSmallTileDepth = 768, kUsualTileDepth = 2048, kBackwardDepth = 4096;
+constexpr int64_t kActivatedDepth = 4096;
 constexpr int kFewestBackwardWaves = 2;  // Its long epilogue needs other tiles to hide behind.
 
 // Adding a product to another's stored result takes about as long as so many more terms. cuBLAS is
@@ -139,9 +140,20 @@ LinearPlan plan_product_sum(std::span<const Matrix> inputs, std::span<const Matr
           wide >= narrow ? kWideSumTile : kNarrowSumTile};
 }
 
-LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors) {
+LinearPlan plan_activated_projection(const Matrix& x, const Matrix& weight, const Matrix& bias,
+                                     int multiprocessors) {
+  const Factors factors{x, weight.as_stored()};
+  if (auto obstacle = find_obstacle(factors, weight.rows, multiprocessors)) return {obstacle};
+  if (!bias.packs_into(2)) return {"it needs dense, 4-byte aligned biases"};
+  const bool faster =
+      x.columns <= kActivatedDepth && pays(kActivatedTile, factors, weight.rows, multiprocessors);
+  return {faster ? "" : kSlower, kActivatedTile};
+}
+
+LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors,
+                               bool takes_columns) {
   const int64_t rows = grad.rows, depth = grad.columns, width = out_weight.columns;
-  const Factors factors{grad, out_weight};
+  const Factors factors{grad, takes_columns ? out_weight.as_stored() : out_weight};
   if (auto obstacle = find_obstacle(factors, width, multiprocessors)) return {obstacle};
   const bool faster =
       depth <= kBackwardDepth && pays(kBackwardTile, factors, width, multiprocessors) &&

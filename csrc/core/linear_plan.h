@@ -17,7 +17,7 @@ struct Tile {
 };
 
 constexpr Tile kSmallTile{64, 64, 1}, kUsualTile{256, 64, 2}, kDeepTile{256, 128, 2};
-constexpr Tile kBackwardTile{256, 128, 2};
+constexpr Tile kBackwardTile{256, 128, 2}, kActivatedTile{256, 128, 2};
 constexpr Tile kWideSumTile{256, 256, 2}, kNarrowSumTile{256, 128, 2};
 
 struct LinearPlan {
@@ -51,7 +51,13 @@ LinearPlan plan_projection(const Matrix& x, const GateAndValue& weights, const G
 LinearPlan plan_product_sum(std::span<const Matrix> inputs, std::span<const Matrix> weights,
                             const Matrix& bias, int multiprocessors);
 
-// For gated_mlp's backward, where `grad` belongs to its result.
-LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors);
+// For linear_act. The weight may be stored by columns.
+LinearPlan plan_activated_projection(const Matrix& x, const Matrix& weight, const Matrix& bias,
+                                     int multiprocessors);
+
+// For the backward of gated_mlp and of mlp, where `grad` belongs to the result. Only the kernel of
+// mlp takes a weight that is stored by columns.
+LinearPlan plan_gate_gradients(const Matrix& grad, const Matrix& out_weight, int multiprocessors,
+                               bool takes_columns = false);
 
 }  // namespace fused_ops

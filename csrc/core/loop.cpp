@@ -14,6 +14,13 @@ int64_t broadcast_stride(const View& view, ShapeRef sizes, size_t dim) {
   return view.sizes[own] == sizes[dim] ? view.strides[own] : 0;
 }
 
+Axis axis_along(size_t dim, ShapeRef sizes, const Views& views) {
+  Axis axis{sizes[dim], {}};
+  std::ranges::transform(views, axis.strides.begin(),
+                         [&](const View& view) { return broadcast_stride(view, sizes, dim); });
+  return axis;
+}
+
 // A stable sort that allocates nothing.
 template <class Items, class Key>
 void insertion_sort(Items& items, Key key) {
@@ -58,12 +65,7 @@ int64_t element_count(const Axes& axes, size_t first) {
 Loop make_loop(ShapeRef sizes, const Views& views, int leader) {
   Loop loop;
   std::ranges::transform(views, loop.operands.begin(), &View::buffer);
-  for (size_t dim = sizes.size(); dim-- > 0;) {
-    Axis axis{sizes[dim], {}};
-    std::ranges::transform(views, axis.strides.begin(),
-                           [&](const View& view) { return broadcast_stride(view, sizes, dim); });
-    loop.axes.push_back(axis);
-  }
+  for (size_t dim = sizes.size(); dim-- > 0;) loop.axes.push_back(axis_along(dim, sizes, views));
   // As unsigned, stride - 1 sends the axes along which the leader repeats to the outside.
   insertion_sort(loop.axes, [&](const Axis& axis) { return uint64_t(axis.strides[leader] - 1); });
   simplify(loop.axes);
@@ -79,6 +81,21 @@ Loop make_rows(ShapeRef sizes, const Views& views, int leader) {
     return view.sizes.empty() || view.sizes.back() == 1 ? 0 : view.strides.back();
   });
   rows.axes.insert(0, row);
+  return rows;
+}
+
+Loop make_grouped_rows(ShapeRef sizes, ShapeRef groups, const Views& views) {
+  Loop rows = make_rows(sizes, views, /*leader=*/0);
+  Axes axes;
+  for (const bool is_within_group : {true, false}) {
+    for (size_t dim = sizes.size() - 1; dim-- > 0;) {
+      if ((groups[dim] == 1) != is_within_group) continue;
+      axes.push_back(axis_along(dim, sizes, views));
+    }
+  }
+  simplify(axes);
+  axes.insert(0, rows.axes[0]);
+  rows.axes = axes;
   return rows;
 }
 

@@ -11,7 +11,7 @@
 
 namespace fused_ops {
 
-constexpr int kMaxOperands = 5;
+constexpr int kMaxOperands = 8;
 
 using Shape = SmallVector<int64_t, 6>;
 using ShapeRef = std::span<const int64_t>;
@@ -74,6 +74,11 @@ Loop make_loop(ShapeRef sizes, const Views& views, int leader);
 // The same for work on rows: the first axis is the last dimension, whatever its strides, and at
 // least one more follows. A view's last size may differ from that in `sizes`.
 Loop make_rows(ShapeRef sizes, const Views& views, int leader);
+
+// The same, with the rows in groups that follow each other. `groups` is `sizes`, but for a 1 in
+// each dimension along which the rows of one group lie. The groups are in a contiguous tensor's
+// order.
+Loop make_grouped_rows(ShapeRef sizes, ShapeRef groups, const Views& views);
 
 inline int64_t row_count(const Loop& rows) { return element_count(rows.axes, /*first=*/1); }
 

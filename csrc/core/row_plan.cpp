@@ -19,10 +19,10 @@ RowGrid plan_rows(const RowShape& shape) {
   return {lanes, rows_in_block, segments, ceil_div(shape.rows, rows_in_block)};
 }
 
-RowGrid plan_rows_and_columns(const RowShape& shape, int multiprocessors) {
+RowGrid plan_rows_and_columns(const RowShape& shape, int multiprocessors, int64_t groups) {
   RowGrid grid = plan_rows(shape);
   const int resident = multiprocessors * (shape.most_threads / (grid.lanes * grid.rows_in_block));
-  const int64_t wave = std::max(1, resident / grid.segments);
+  const int64_t wave = std::max<int64_t>(1, resident / (grid.segments * groups));
   const int64_t waves = ceil_div(grid.blocks, wave * kMostRowsInTurn);
   grid.blocks = std::min(grid.blocks, waves * wave);
   return grid;

@@ -28,6 +28,7 @@ struct RowGrid {
 RowGrid plan_rows(const RowShape& shape);
 
 // With as few blocks as fill the GPU, since each leaves a row of partial sums down the columns.
-RowGrid plan_rows_and_columns(const RowShape& shape, int multiprocessors);
+// With several groups that have sums of their own, the shape and the grid are those of one.
+RowGrid plan_rows_and_columns(const RowShape& shape, int multiprocessors, int64_t groups = 1);
 
 }  // namespace fused_ops

@@ -7,7 +7,10 @@
 
 #ifdef __CUDACC__
 #define FUSED_OPS_INLINE __host__ __device__ __forceinline__
+// Before a template for host and device that calls a function which only one of them has.
+#define FUSED_OPS_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
+#define FUSED_OPS_CALLS_EITHER_SIDE
 #define FUSED_OPS_INLINE inline __attribute__((always_inline))
 #endif
 

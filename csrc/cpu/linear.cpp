@@ -30,7 +30,7 @@ void gate_gradients(Cpu cpu, const Matrix& product_grad, const GateGradients& g)
       add_partials(cpu, loop_over({terms, row_of_sums.slice_columns(column, width)}), 1);
     };
     add_columns(grads.gate, g.strip_sums.gate);
-    add_columns(grads.value, g.strip_sums.value);
+    if (grads.value) add_columns(grads.value, g.strip_sums.value);
   };
   cpu::parallel_for(strip_count(product_grad.rows) * across, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) run_patch(i / across, i % across * kPatchColumns);

@@ -17,7 +17,7 @@ auto centred_enough(R& mean, Make make) {
   return normalizer.has_cancelled() ? make(mean = normalizer.mean()) : normalizer;
 }
 
-template <bool kCentred, class R>
+template <bool kCentred, class R, bool kShifts = kCentred>
 void normalize(const R* x, const R* weight, const R* bias, R* result, int64_t size, R eps) {
   using Normalizer = math::Normalizer<R, kCentred>;
   R mean;
@@ -28,11 +28,11 @@ void normalize(const R* x, const R* weight, const R* bias, R* result, int64_t si
 #pragma GCC ivdep
   for (int64_t i = 0; i < size; ++i) {
     const R scaled = normalizer.normalized(x[i] - mean) * weight[i];
-    result[i] = kCentred ? scaled + bias[i] : scaled;
+    result[i] = kShifts ? scaled + bias[i] : scaled;
   }
 }
 
-template <bool kCentred, class R>
+template <bool kCentred, class R, bool kShifts = kCentred>
 void differentiate(const R* x, const R* grad, const R* weight, R* x_grad, R* weight_grad,
                    R* bias_grad, int64_t size, R eps) {
   using Gradient = math::NormGradient<R, kCentred>;
@@ -48,38 +48,51 @@ void differentiate(const R* x, const R* grad, const R* weight, R* x_grad, R* wei
     const R normalized = gradient.normalized(x[i] - mean);
     x_grad[i] = gradient.input_grad(normalized, grad[i] * weight[i]);
     weight_grad[i] += grad[i] * normalized;
-    if constexpr (kCentred) bias_grad[i] += grad[i];
+    if constexpr (kShifts) bias_grad[i] += grad[i];
   }
 }
 
-// Calls visit(row, first_sums, second_sums) for each row, which adds that row's terms to the sums.
-// Each of the `totals` is a dense vector, or absent.
-template <class R, class Visit>
-void sum_down_columns(const Loop& rows, std::array<Buffer, 2> totals, const Visit& visit) {
-  const int64_t size = rows.axes[0].size, count = row_count(rows);
+// Calls visit(row, sums) for each row, which adds that row's terms to each of the kCount sums.
+template <class R, int kCount, class Visit>
+void sum_down_columns(const Loop& rows, const GroupTotals<kCount>& wanted, const Visit& visit) {
+  const int64_t size = rows.axes[0].size, groups = wanted.group_count();
+  const int64_t count = row_count(rows) / groups;
   const int64_t height = std::clamp(kGrain / size, kShortestStrip, kLongestStrip);
   const int64_t strips = ceil_div(count, height);
-  std::unique_ptr<R[]> partials[2];
-  for (int k = 0; k < 2; ++k) partials[k].reset(totals[k].data ? new R[strips * size] : nullptr);
+  std::unique_ptr<R[]> partials[kCount];
+  for (int k = 0; k < kCount; ++k) {
+    if (wanted.totals[k].buffer.data) partials[k].reset(new R[groups * strips * size]);
+  }
 
-  parallel_for(strips, ceil_div(kGrain, height * size), [&](int64_t begin, int64_t end) {
+  parallel_for(groups * strips, ceil_div(kGrain, height * size), [&](int64_t begin, int64_t end) {
     Row<R> row(rows);
-    const auto unwanted = std::make_unique<R[]>(2 * size);
+    Visit own = visit;  // Each thread's copy may keep what it has read.
+    const auto unwanted = std::make_unique<R[]>(kCount * size);
     for (int64_t strip = begin; strip < end; ++strip) {
-      R* sums[2];
-      for (int k = 0; k < 2; ++k) {
+      Array<R*, kCount> sums;
+      for (int k = 0; k < kCount; ++k) {
         sums[k] = partials[k] ? &partials[k][strip * size] : &unwanted[k * size];
         std::fill_n(sums[k], size, 0);
       }
-      for (int64_t index = strip * height; index < std::min((strip + 1) * height, count); ++index) {
-        row.move_to(index);
-        visit(row, sums[0], sums[1]);
+      const int64_t first = strip % strips * height;
+      for (int64_t index = first; index < std::min(first + height, count); ++index) {
+        row.move_to(strip / strips * count + index);
+        own(row, sums);
       }
     }
   });
-  for (int k = 0; k < 2; ++k) {
-    if (partials[k]) add_partial_rows(Cpu{}, partials[k].get(), strips, size, totals[k]);
+  for (int k = 0; k < kCount; ++k) {
+    if (partials[k]) wanted.add(Cpu{}, k, partials[k].get(), strips);
   }
+}
+
+// With one group, and visit(row, first_sums, second_sums). Each total is a dense vector, or absent.
+template <class R, class Visit>
+void sum_down_columns(const Loop& rows, std::array<Buffer, 2> totals, const Visit& visit) {
+  const int64_t size[] = {rows.axes[0].size}, stride[] = {1};
+  const GroupTotals<2> wanted{size, {{totals[0], size, stride}, {totals[1], size, stride}}};
+  sum_down_columns<R>(rows, wanted,
+                      [&](Row<R>& row, Array<R*, 2> sums) { visit(row, sums[0], sums[1]); });
 }
 
 }  // namespace fused_ops::cpu

@@ -48,11 +48,13 @@ __global__ void __launch_bounds__(kFewRowsWarps* kWarpSize, 3)
   for (int g = 0; g < kGroups; ++g) x[g] = start(work.x, g * kGroupRows + loaded_row(), work.rows);
 
   // The kernel before this one is often a norm, which leaves the memory idle. So each thread asks
-  // for one line of its weights meanwhile.
+  // for one line of a small layer's weights meanwhile. A large layer only loses by that.
+  constexpr int64_t kSmallLayer = 1 << 23;
+  const bool is_small = int64_t{work.depth} * work.width * kWeights <= kSmallLayer;
   constexpr int kLineTerms = 64;
   const int term = (threadIdx.x / kWarpSize * kLanesInRow + lane_in_row()) * kLineTerms;
   for (int k = 0; k < kWeights; ++k) {
-    if (weights[k] && term < work.depth) prefetch_before_waiting(weights[k] + term);
+    if (is_small && weights[k] && term < work.depth) prefetch_before_waiting(weights[k] + term);
   }
   await_earlier_kernels();
   const Array<float, 2> totals = multiply_rows(weights, x, work.depth);

@@ -1,6 +1,5 @@
 #include "api/norms.h"
-#include "kernels/common/rows.cuh"
-#include "math/norms.h"
+#include "kernels/norms.cuh"
 
 namespace fused_ops {
 namespace cuda {
@@ -39,36 +38,6 @@ struct NormOperation {
   }
 
   __device__ __forceinline__ R scale(R weight) const { return kCentred ? weight : offset + weight; }
-
-  // From the row's sums of terms(x less `mean`, pack, i). False as for Row::reduce.
-  template <class Statistics, class X, class Terms>
-  __device__ __forceinline__ bool find(Row& row, const X& x, Terms terms, Statistics& statistics,
-                                       R& mean) const {
-    const auto sum = [&](auto centred, Statistics& found) {
-      auto sums = terms(centred(0, 0), 0, 0);
-#pragma unroll
-      for (int i = 1; i < kPacks * kWidth; ++i) {
-        sums = Add{}(sums, terms(centred(i / kWidth, i % kWidth), i / kWidth, i % kWidth));
-      }
-      if (!row.reduce(sums)) return false;
-      found = Statistics(sums, options);
-      return true;
-    };
-    mean = 0;
-    if (!sum([&](int p, int i) { return x[p].get(i); }, statistics)) return false;
-    if constexpr (kCentred) {
-      if (!row.any(statistics.has_cancelled())) return true;
-      Statistics again;
-      X copy = x;
-      forget_values(copy);
-      const R first = statistics.mean();
-      if (!sum([&](int p, int i) { return row.spans(p) ? copy[p].get(i) - first : 0; }, again)) {
-        return false;
-      }
-      if (statistics.has_cancelled()) mean = first, statistics = again;
-    }
-    return true;
-  }
 };
 
 constexpr int forward_packs(int width, int parameter_bytes) {
@@ -129,7 +98,7 @@ struct NormForward : ForwardOperation<kKind, W, kWidth> {
     const auto terms = [](R centred, int, int) { return Normalizer::terms(centred); };
     Normalizer normalizer;
     R mean;
-    if (!this->find(row, x, terms, normalizer, mean)) return;
+    if (!find_statistics<kCentred>(row, x, terms, this->options, normalizer, mean)) return;
 
     if constexpr (kCentred) forget_values(x);
     const Weight weight = this->weight_of(row, kept);
@@ -172,7 +141,9 @@ struct NormBackward : BackwardOperation<kKind, W, kWidth> {
     };
     Gradient gradient;
     R mean;
-    if (!this->find(row, in.x, terms, gradient, mean) || !row.exists()) return;
+    if (!find_statistics<kCentred>(row, in.x, terms, this->options, gradient, mean) ||
+        !row.exists())
+      return;
 
     row.store(kXGrad, row.template rounded<X>(kXGrad, [&](int p, int i) {
       const R normalized = gradient.normalized(in.x[p].get(i) - mean);

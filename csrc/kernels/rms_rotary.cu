@@ -10,6 +10,8 @@
 
 namespace fused_ops {
 namespace cuda {
+
+constexpr int kHeadOperands = 5;
 namespace {
 
 constexpr int kThreads = 128, kWidth = 8, kInThread = 2 * kWidth;
@@ -23,9 +25,9 @@ constexpr int kHeadsInThread = 128 / (kInputs * kInThread * sizeof(T));
 
 // A unit is the heads that one group of lanes works on at once.
 struct HeadWork {
-  char* data[kMaxOperands];
-  Indexer<uint64_t, kMaxOperands> starts;  // Of the first head, by position.
-  Array<int64_t, kMaxOperands> head_strides;
+  char* data[kHeadOperands];
+  Indexer<uint64_t, kHeadOperands> starts;  // Of the first head, by position.
+  Array<int64_t, kHeadOperands> head_strides;
   Divider<uint64_t> by_units_at_position;
   int64_t heads, units_at_position, units;
   int features, width;
@@ -130,7 +132,7 @@ class Heads {
 
   const HeadWork& work_;
   Columns<kAdjacent> columns_;
-  Array<uint64_t, kMaxOperands> starts_;
+  Array<uint64_t, kHeadOperands> starts_;
   int count_;
 };
 
@@ -256,7 +258,7 @@ HeadWork plan_heads(const Loop& rows, const Norm& norm, const Rotation& rotation
                 .weight = norm.weight,
                 .offset = float(norm.offset),
                 .options = {norm.eps, rows.axes[0].size}};
-  for (int k = 0; k < kMaxOperands; ++k) {
+  for (int k = 0; k < kHeadOperands; ++k) {
     work.data[k] = rows.operands[k].data;
     work.head_strides[k] = heads.strides[k];
   }

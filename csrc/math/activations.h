@@ -112,6 +112,16 @@ struct Relu : ValueFromEvaluation<Relu> {
   }
 };
 
+struct SquaredRelu : ValueFromEvaluation<SquaredRelu> {
+  static constexpr const char* kName = "relu2";
+
+  template <Precision P, class R = Real<P>>
+  static FUSED_OPS_INLINE Evaluation<R> evaluate(R g) {
+    const R positive = at_least(g, R(0));
+    return {positive * positive, 2 * positive};
+  }
+};
+
 struct Sigmoid : ValueFromEvaluation<Sigmoid> {
   static constexpr const char* kName = "sigmoid";
 
@@ -131,6 +141,34 @@ struct Sigmoid : ValueFromEvaluation<Sigmoid> {
 };
 
 // At run time an activation is its position in this list.
-using Activations = Types<Gelu, GeluTanh, Silu, QuickGelu, Relu, Sigmoid>;
+using Activations = Types<Gelu, GeluTanh, Silu, QuickGelu, Relu, Sigmoid, SquaredRelu>;
+
+// For operators whose activation is optional.
+constexpr int kNoActivation = Activations::kSize;
+
+struct Unchanged : ValueFromEvaluation<Unchanged> {
+  template <Precision P, class R = Real<P>>
+  static FUSED_OPS_INLINE Evaluation<R> evaluate(R g) {
+    return {g, 1};
+  }
+};
+
+// Calls use(Activation{}) for the one at that position. In a kernel, this spares a kernel for each.
+FUSED_OPS_CALLS_EITHER_SIDE
+template <class First, class... Rest, class Use>
+FUSED_OPS_INLINE void visit_activation(Types<First, Rest...>, int position, Use use) {
+  if constexpr (sizeof...(Rest) > 0) {
+    if (position != 0) return visit_activation(Types<Rest...>{}, position - 1, use);
+  }
+  use(First{});
+}
+
+// The same where the position may be kNoActivation.
+FUSED_OPS_CALLS_EITHER_SIDE
+template <class Use>
+FUSED_OPS_INLINE void visit_optional_activation(int position, Use use) {
+  if (position == kNoActivation) return use(Unchanged{});
+  visit_activation(Activations{}, position, use);
+}
 
 }  // namespace fused_ops::math

@@ -39,7 +39,7 @@ struct Gate {
   // The gradients of gate and value, then the forward's result.
   FUSED_OPS_INLINE Array<R, 3> backward_and_product(R gate, R value, R grad) const {
     const Evaluation<R> act = Activation::template evaluate<P>(bounded_gate(gate));
-    // Half a slope is below 1, so this order overflows only where the result does.
+    // Half a slope is below 1 (relu2 aside), so this order overflows only where the result does.
     const R half_slope = through_clamp(act.slope, gate) * R(0.5);
     return {half_slope * multiplier(value) * grad * 2,
             through_clamp(act.value, std::abs(value)) * grad, act.value * multiplier(value)};

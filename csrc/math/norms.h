@@ -11,8 +11,10 @@ namespace fused_ops::math {
 template <class R>
 struct NormOptions {
   R eps, count, inverse_count;
+  bool subtracts_mean;  // If not, the code for a layer norm computes an RMS norm.
 
-  NormOptions(double eps, int64_t count) : eps(eps), count(count), inverse_count(1.0 / count) {}
+  NormOptions(double eps, int64_t count, bool subtracts_mean = true)
+      : eps(eps), count(count), inverse_count(1.0 / count), subtracts_mean(subtracts_mean) {}
 
   // Exact for a constant row.
   FUSED_OPS_INLINE R mean(R sum) const {
@@ -42,7 +44,7 @@ class Normalizer {
   FUSED_OPS_INLINE Normalizer(const Array<R, N>& sums, const NormOptions<R>& options) {
     R variance = sums[0] * options.inverse_count;
     if constexpr (kCentred) {
-      mean_ = options.mean(sums[1]);
+      mean_ = options.subtracts_mean ? options.mean(sums[1]) : 0;
       has_cancelled_ = !(2 * mean_ * mean_ <= variance && variance < R(INFINITY));
       variance = at_least(variance - mean_ * mean_, R(0));
     }
@@ -77,7 +79,7 @@ class NormGradient : public Normalizer<R, kCentred> {
       : Normalizer<R, kCentred>(sums, options) {
     R covariance = sums[1 + kCentred] * options.inverse_count;
     if constexpr (kCentred) {
-      grad_mean_ = sums[3] * options.inverse_count;
+      grad_mean_ = options.subtracts_mean ? sums[3] * options.inverse_count : 0;
       covariance -= this->mean_ * grad_mean_;
     }
     projection_ = covariance * this->scale_;

@@ -14,13 +14,6 @@ namespace {
 
 using ThreeTensors = std::tuple<Tensor, Tensor, Tensor>;
 
-int check_input(const Checks& checks, const Tensor& x, Text activation) {
-  const int index = activation_index(checks, activation);
-  checks.floating("x", x);
-  checks.has_dimensions("x", x);
-  return index;
-}
-
 template <class Projections>
 LinearPlan plan_for(Device device, const Matrix& x, const Projections& projections,
                     bool interleaved) {
@@ -49,19 +42,6 @@ Tensor gated_product(const Tensor& x, Projections& projections, int activation, 
       if (plan.is_fused()) return fused_projection(backend, plan.tile, projection);
     }
     gated_forward(backend, loop_over({kept.gate, kept.value, projection.product}), {activation});
-  });
-  return result;
-}
-
-// `product` is contiguous, and the layer has been checked.
-Tensor project(const Tensor& product, const Tensor& weight, const OptionalTensor& bias) {
-  Tensor result = empty_rows(product, weight.sizes()[0]);
-  if (!has_few_rows(product.device(), matrix_of(product), {matrix_of(weight)})) {
-    aten_linear(as_rows(product), weight, bias, as_rows(result));
-    return result;
-  }
-  on_gpu(product.device(), [&](auto gpu) {
-    few_rows_linear(gpu, matrix_of(product), matrix_of(weight), matrix_of(bias), matrix_of(result));
   });
   return result;
 }

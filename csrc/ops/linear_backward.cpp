@@ -7,6 +7,7 @@
 #include "api/linear.h"
 #include "api/partials.h"
 #include "ops/common/low_rank.h"
+#include "ops/common/projections.h"
 #include "shim/device.h"
 #include "shim/library.h"
 
@@ -31,12 +32,6 @@ void check_arguments(const Checks& checks, const Tensor& grad, const OptionalTen
   check_matrix(checks, "value", value, {rows, width}, gate);
   check_matrix(checks, "grad", grad, {rows, outputs}, gate);
   if (out_weight) check_matrix(checks, "out_weight", *out_weight, {outputs, width}, gate);
-}
-
-// A gradient from sum() repeats one element. cuBLAS would copy it, and so do we.
-Tensor with_dense_rows(Tensor grad) {
-  return is_broadcast(grad.view(), grad.sizes()) ? grad.contiguous_copy(grad.sizes())
-                                                 : std::move(grad);
 }
 
 LinearPlan plan_for(const Tensor& grad, const Tensor& out_weight) {

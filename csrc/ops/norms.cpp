@@ -1,26 +1,10 @@
 #include "ops/norms.h"
 
-#include "core/indexer.h"
 #include "shim/device.h"
 #include "shim/library.h"
 
 namespace fused_ops::ops {
 namespace {
-
-View view_of(const OptionalTensor& tensor) { return tensor ? tensor->view() : View{}; }
-
-// walk() gives the rows. If they have too many axes to index, the inputs become dense copies with
-// the outputs' strides.
-template <class Walk>
-Loop indexable_rows(ShapeRef sizes, ShapeRef strides, std::initializer_list<Tensor*> inputs,
-                    const Walk& walk) {
-  const Loop rows = walk();
-  if (rows.axes.size() <= 1 + kMaxIndexedAxes) return rows;
-  for (Tensor* input : inputs) {
-    if (input) *input = input->copy(sizes, strides);
-  }
-  return walk();
-}
 
 void run_forward(const NormParameters& parameters, Tensor x, OptionalTensor residual,
                  const Tensor& result, const View& sum = {}) {

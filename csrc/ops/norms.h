@@ -5,9 +5,40 @@
 #include <tuple>
 
 #include "api/norms.h"
+#include "core/indexer.h"
 #include "ops/common/checks.h"
 
 namespace fused_ops::ops {
+
+inline View view_of(const OptionalTensor& tensor) { return tensor ? tensor->view() : View{}; }
+
+// walk() gives the rows. If they have too many axes to index, the inputs become dense copies with
+// the outputs' strides.
+template <class Walk>
+Loop indexable_rows(ShapeRef sizes, ShapeRef strides, std::initializer_list<Tensor*> inputs,
+                    const Walk& walk) {
+  const Loop rows = walk();
+  if (rows.axes.size() <= 1 + kMaxIndexedAxes) return rows;
+  for (Tensor* input : inputs) {
+    if (input) *input = input->copy(sizes, strides);
+  }
+  return walk();
+}
+
+inline void check_norm_options(const Checks& checks, double eps, double offset = 0) {
+  if (!(eps >= 0 && std::isfinite(eps))) {
+    checks.fail("eps must be finite and not negative, but got ", eps);
+  }
+  if (!std::isfinite(offset)) checks.fail("offset must be finite, but got ", offset);
+}
+
+inline void check_parameter(const Checks& checks, const char* name, const OptionalTensor& vector,
+                            int64_t size, Device device) {
+  if (!vector) return;
+  checks.floating(name, *vector);
+  checks.same_device(name, *vector, "x", device);
+  checks.shape(name, *vector, Shape{size});
+}
 
 // The checked weight and bias, as the kernels take them.
 class NormParameters {
@@ -16,16 +47,10 @@ class NormParameters {
   NormParameters(const Checks& checks, ShapeRef sizes, Device device, DType widest, bool is_centred,
                  OptionalTensor weight, OptionalTensor bias, double eps, double offset)
       : vectors_{std::move(weight), std::move(bias)}, arithmetic_(arithmetic_type(widest)) {
-    if (!(eps >= 0 && std::isfinite(eps))) {
-      checks.fail("eps must be finite and not negative, but got ", eps);
-    }
-    if (!std::isfinite(offset)) checks.fail("offset must be finite, but got ", offset);
+    check_norm_options(checks, eps, offset);
     for (int k = 0; k < 2; ++k) {
       if (!vectors_[k]) continue;
-      const char* name = k == 0 ? "weight" : "bias";
-      checks.floating(name, *vectors_[k]);
-      checks.same_device(name, *vectors_[k], "x", device);
-      checks.shape(name, *vectors_[k], sizes.last(1));
+      check_parameter(checks, k == 0 ? "weight" : "bias", vectors_[k], sizes.back(), device);
       dtypes_[k] = vectors_[k]->dtype();
     }
     const auto is_alike = [&](int k) { return !vectors_[k] || dtypes_[k] == widest; };

@@ -54,8 +54,11 @@ class Tables {
   Tables(const Tensor& cos, const Tensor& sin, DType x_dtype) {
     const DType dtype = readable_type(promote(cos.dtype(), sin.dtype()), arithmetic_type(x_dtype));
     const auto read = [&](const Tensor& given, OptionalTensor& copy) {
-      if (given.dtype() == dtype) return given.view();
-      return (copy = given.detached().to(dtype))->view();
+      // Every other entry of a table, as some models take them, would cost x its wide loads.
+      const bool is_dense = given.view().strides.back() <= 1;
+      if (given.dtype() == dtype && is_dense) return given.view();
+      Tensor dense = is_dense ? given.detached() : given.detached().contiguous_copy(given.sizes());
+      return (copy = std::move(dense).to(dtype))->view();
     };
     cos_ = read(cos, copies_[0]);
     sin_ = read(sin, copies_[1]);

@@ -71,6 +71,10 @@ Argument<Text>::Argument(Slot slot) : handle(stable::to<StringHandle>(slot)) {}
 
 void Argument<Text>::Release::operator()(StringHandle string) const { torch_delete_string(string); }
 
+Argument<std::optional<Text>>::Argument(Slot slot) {
+  if (const auto inner = stable::to<std::optional<Slot>>(slot)) text.emplace(*inner);
+}
+
 Text Argument<Text>::take() {
   const char* text = "";
   size_t length = 0;

@@ -79,6 +79,14 @@ struct Argument<Text> {
 };
 
 template <>
+struct Argument<std::optional<Text>> {
+  std::optional<Argument<Text>> text;
+
+  explicit Argument(Slot slot);
+  std::optional<Text> take() { return text ? std::optional(text->take()) : std::nullopt; }
+};
+
+template <>
 Argument<OptionalInts>::Argument(Slot slot);
 
 void put(Slot* stack, Tensor result);

@@ -211,6 +211,16 @@ void aten_addmm(const Tensor& addend, const Tensor& left, const Tensor& right,
   check(addmm(result.handle(), addend.handle(), left.handle(), right.handle(), 1, 1));
 }
 
+Tensor aten_linear_gelu(const Tensor& x, const Tensor& transposed_weight, const Tensor& bias) {
+  using Function = AOTITorchError(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle, double,
+                                  double, int32_t, AtenTensorHandle*);
+  static const auto run = find_cuda_function<Function>("aoti_torch_cuda__addmm_activation");
+  AtenTensorHandle result;
+  check(run(bias.detached().handle(), x.handle(), transposed_weight.handle(), 1, 1, /*use_gelu=*/1,
+            &result));
+  return Tensor(result);
+}
+
 Tensor aten_grouped_mm(const Tensor& left, const Tensor& right, const Tensor& ends) {
   StableIValue stack[] = {shared(left), shared(right),
                           stable::from(std::optional(ends.detached().release())),

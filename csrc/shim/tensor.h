@@ -98,6 +98,9 @@ void aten_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bi
 void aten_addmm(const Tensor& addend, const Tensor& left, const Tensor& right,
                 const Tensor& result);
 
+// F.linear and then the tanh GELU, which cuBLAS does in its epilogue. For the GPU alone.
+Tensor aten_linear_gelu(const Tensor& x, const Tensor& transposed_weight, const Tensor& bias);
+
 // For each group of rows, or of terms, that `ends` marks: see torch.nn.functional.grouped_mm.
 Tensor aten_grouped_mm(const Tensor& left, const Tensor& right, const Tensor& ends);
 

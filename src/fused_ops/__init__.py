@@ -10,13 +10,15 @@ from fused_ops import nn, reference
 from fused_ops._dispatch.export import decompositions
 from fused_ops._explain import explain
 from fused_ops._runtime import late_imports as _late_imports
+from fused_ops.channels import group_norm
 from fused_ops.comparison import Comparison, compare
 from fused_ops.experts import gated_experts
 from fused_ops.gated import act_mul, geglu, glu, swiglu
-from fused_ops.linear import gated_mlp, linear_act_mul, linear_glu
+from fused_ops.linear import gated_mlp, linear_act, linear_act_mul, linear_glu, mlp
 from fused_ops.lora import lora_linear
 from fused_ops.losses import cross_entropy, linear_cross_entropy, linear_log_probs
 from fused_ops.masked import broadcast_mask
+from fused_ops.modulation import add_layer_norm, add_modulated_norm, modulated_norm
 from fused_ops.norms import add_rms_norm, layer_norm, rms_norm
 from fused_ops.patching import Fusion, PatchReport, Refusal, patch, unpatch
 from fused_ops.reductions import gelu_sum
@@ -42,6 +44,8 @@ __all__ = [
     "PatchReport",
     "Refusal",
     "act_mul",
+    "add_layer_norm",
+    "add_modulated_norm",
     "add_rms_norm",
     "broadcast_mask",
     "build_info",
@@ -54,12 +58,16 @@ __all__ = [
     "geglu",
     "gelu_sum",
     "glu",
+    "group_norm",
     "layer_norm",
+    "linear_act",
     "linear_act_mul",
     "linear_cross_entropy",
     "linear_glu",
     "linear_log_probs",
     "lora_linear",
+    "mlp",
+    "modulated_norm",
     "nn",
     "patch",
     "reference",

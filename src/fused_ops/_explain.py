@@ -21,6 +21,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "linear_glu": linear.linear_glu,
     "linear_act_mul": linear.linear_act_mul,
     "gated_mlp": linear.gated_mlp,
+    "linear_act": linear.linear_act,
+    "mlp": linear.mlp,
     "gated_experts": experts.gated_experts,
     "lora_linear": lora.lora_linear,
 }
@@ -35,7 +37,7 @@ _PRODUCTS = {
 @dataclass(frozen=True)
 class Path:
     obstacle: str
-    """Why the product and its gate or adapter do not run as one kernel. Empty if they do."""
+    """Why the product and what follows it do not run as one kernel. Empty if they do."""
     products: str = ""
     """What multiplies for `gated_experts`: "few_rows", "hopper", "grouped_mm" or "each"."""
 
@@ -60,8 +62,8 @@ class Explanation:
 def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Explanation:
     """Says whether `function(*args, **kwargs)` would run a fused kernel, and if not, why.
 
-    `function` is `linear_glu`, `linear_act_mul`, `gated_mlp`, `gated_experts` or `lora_linear`.
-    Autocast is taken into account.
+    `function` is `linear_glu`, `linear_act_mul`, `gated_mlp`, `linear_act`, `mlp`,
+    `gated_experts` or `lora_linear`. Autocast is taken into account.
     """
     name = getattr(function, "__name__", repr(function)).removesuffix(".default")
     Checks("explain").choice("function", name, _FUNCTIONS)
@@ -76,6 +78,7 @@ def explain(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Ex
             return Explanation(path, path)
         values = [*operator.prepared(*values)] if isinstance(operator, GatedMlp) else values
         special: dict[str, Any] = {"gated_experts": _experts_paths, "lora_linear": _lora_paths}
+        special |= dict.fromkeys(("linear_act", "mlp"), _ungated_paths)
         paths: Callable[..., Explanation] = special.get(name, _linear_paths)
         return paths(**vars(operator.named(values)))
 
@@ -92,6 +95,12 @@ def _lora_paths(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, **_: 
     grad = x.new_empty(row_count(x), len(weight))
     products = (x, weight, bias), (grad, weight.t(), None)
     return Explanation(*(Path(torch.ops.fused_ops._lora_obstacle(*p, len(a))) for p in products))
+
+
+def _ungated_paths(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out_weight: Tensor | None = None, **_: Any
+) -> Explanation:
+    return Explanation(*map(Path, torch.ops.fused_ops._mlp_obstacles(x, weight, bias, out_weight)))
 
 
 def _linear_paths(x: Tensor, out_weight: Tensor | None = None, **named: Any) -> Explanation:

@@ -66,7 +66,7 @@ def act_mul(
     Args:
         gate: The tensor that is activated.
         value: A tensor that broadcasts with `gate`.
-        activation: "gelu", "gelu_tanh", "silu", "quick_gelu", "relu" or "sigmoid".
+        activation: "gelu", "gelu_tanh", "silu", "quick_gelu", "relu", "relu2" or "sigmoid".
         limit: If given, `gate` is first clamped to at most `limit`, and `value` to ±`limit`.
         offset: Added to `value`, after the clamp.
     """

@@ -19,6 +19,8 @@ from fused_ops._dispatch.registration import quick_overload, register, register_
 from fused_ops._dispatch.samples import Sample
 from fused_ops._runtime import torch_private as private
 
+BothGrads = tuple[Tensor | None, Tensor | None]
+
 
 def rms_norm(
     x: Tensor,
@@ -75,7 +77,7 @@ def check_parameters(checks: Checks, x: Tensor, features: int, **given: Tensor |
             checks.shape(name, vector, [features])
 
 
-def _scaled(
+def scaled(
     normalized: Tensor, weight: Tensor | None, bias: Tensor | None = None, offset: float = 0.0
 ) -> Tensor:
     if weight is not None:
@@ -84,15 +86,36 @@ def _scaled(
     return normalized if bias is None else normalized + bias.to(normalized.dtype)
 
 
-def _over_rms(x: Tensor, eps: float) -> Tensor:
+def over_rms(x: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def centred(x: Tensor) -> Tensor:
+    for _ in range(2):  # The second mean is the first one's rounding error.
+        x = x - x.mean(-1, keepdim=True)
+    return x
+
+
+def layer_formula(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return scaled(over_rms(centred(x.to(widened(x.dtype))), eps), weight, bias).to(x.dtype)
 
 
 def rms_formula(
     x: Tensor, weight: Tensor | None, eps: float, offset: float, dtype: torch.dtype | None = None
 ) -> Tensor:
     arithmetic = widened(torch.promote_types(x.dtype, dtype or x.dtype))
-    return _scaled(_over_rms(x.to(arithmetic), eps), weight, None, offset).to(dtype or x.dtype)
+    return scaled(over_rms(x.to(arithmetic), eps), weight, None, offset).to(dtype or x.dtype)
+
+
+def through_norm_of_sum(
+    formula: Any, needs: Named, grads: BothGrads, sum: Tensor, **arguments: Any
+) -> tuple[Any, dict[str, Tensor]]:
+    """The whole gradient of the saved sum, and those of the norm's other arguments."""
+    norm_grad, total = grads
+    if norm_grad is None:
+        return total, {}
+    found = differentiate(formula, Named(sum=True, **vars(needs)), norm_grad, sum=sum, **arguments)
+    return found["sum"] if total is None else found["sum"] + total, found
 
 
 def _aligned(vector: Tensor | None, dim: int | None, rank: int) -> Tensor | None:
@@ -100,7 +123,7 @@ def _aligned(vector: Tensor | None, dim: int | None, rank: int) -> Tensor | None
 
 
 @dataclass(frozen=True)
-class _NormSample(Sample):
+class NormSample(Sample):
     def companions(self, x: Tensor) -> list[Tensor]:
         def make(name: str) -> Tensor:
             return torch.randn_like(x) if name == "residual" else x.new_empty(x.shape[-1]).normal_()
@@ -109,13 +132,13 @@ class _NormSample(Sample):
 
 
 def eager_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
-    return weight * _over_rms(x.float(), 1e-6).to(x.dtype)
+    return weight * over_rms(x.float(), 1e-6).to(x.dtype)
 
 
 class _RmsNorm(RowOperator):
     samples = (
-        _NormSample("rms_norm", "rms_norm", ("x", "weight"), sums=True, eager=eager_rms_norm),
-        _NormSample("rms_norm_alone", "rms_norm", options={"eps": 0.25}, sums=True),
+        NormSample("rms_norm", "rms_norm", ("x", "weight"), sums=True, eager=eager_rms_norm),
+        NormSample("rms_norm_alone", "rms_norm", options={"eps": 0.25}, sums=True),
     )
 
     def check(
@@ -194,7 +217,7 @@ class _AddRmsNorm(RowOperator):
     saved_results = ("sum",)
     takes_missing_grads = True
     samples = (
-        _NormSample(
+        NormSample(
             "add_rms_norm",
             "add_rms_norm",
             ("x", "residual", "weight"),
@@ -257,14 +280,9 @@ class _AddRmsNorm(RowOperator):
         offset: float,
         sum: Tensor,
     ) -> Gradients:
-        norm_grad, total = grad
-        found: dict[str, Tensor] = {}
-        if norm_grad is not None:
-            wanted = Named(sum=True, weight=needs.weight, eps=False, offset=False)
-            found = differentiate(
-                rms_formula, wanted, norm_grad, sum=sum, weight=weight, eps=eps, offset=offset
-            )
-            total = found["sum"] if total is None else found["sum"] + total
+        total, found = through_norm_of_sum(
+            rms_formula, needs, grad, sum, weight=weight, eps=eps, offset=offset
+        )
         return {**found, "x": total, "residual": total}
 
     def batched(
@@ -288,7 +306,7 @@ class _AddRmsNorm(RowOperator):
 
 class _LayerNorm(RowOperator):
     samples = (
-        _NormSample(
+        NormSample(
             "layer_norm",
             "layer_norm",
             ("x", "weight", "bias"),
@@ -305,10 +323,7 @@ class _LayerNorm(RowOperator):
     def reference(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        centred = x.to(widened(x.dtype))
-        for _ in range(2):  # The second mean is the first one's rounding error.
-            centred = centred - centred.mean(-1, keepdim=True)
-        return _scaled(_over_rms(centred, eps), weight, bias).to(x.dtype)
+        return layer_formula(x, weight, bias, eps)
 
     def backward(
         self,

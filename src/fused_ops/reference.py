@@ -7,12 +7,14 @@ each `F.linear`.
 """
 
 from fused_ops import (
+    channels,
     experts,
     gated,
     linear,
     lora,
     losses,
     masked,
+    modulation,
     norms,
     reductions,
     rotations,
@@ -25,6 +27,8 @@ from fused_ops._dispatch.registration import reference_of
 from fused_ops._dispatch.tensor_options import is_more_than_a_number as _is_more_than_a_number
 
 act_mul = reference_of(gated.act_mul)
+add_layer_norm = reference_of(modulation.add_layer_norm)
+add_modulated_norm = reference_of(modulation.add_modulated_norm)
 add_rms_norm = reference_of(norms.add_rms_norm)
 broadcast_mask = reference_of(masked.broadcast_mask, lambda *_: "broadcast_mask.dim")
 cross_entropy = reference_of(losses.cross_entropy)
@@ -36,12 +40,16 @@ gelu_sum = reference_of(
     lambda x, dim, *_: "gelu_sum.dims" if reductions.is_several(dim) else "gelu_sum",
 )
 glu = reference_of(gated.glu)
+group_norm = reference_of(channels.group_norm)
 layer_norm = reference_of(norms.layer_norm)
+linear_act = reference_of(linear.linear_act)
 linear_act_mul = reference_of(linear.linear_act_mul)
 linear_cross_entropy = reference_of(losses.linear_cross_entropy)
 linear_glu = reference_of(linear.linear_glu)
 linear_log_probs = reference_of(losses.linear_log_probs)
 lora_linear = reference_of(lora.lora_linear)
+mlp = reference_of(linear.mlp)
+modulated_norm = reference_of(modulation.modulated_norm)
 rms_norm = reference_of(norms.rms_norm)
 rms_rotary = reference_of(rotations.rms_rotary)
 rotary = reference_of(rotations.rotary)

@@ -1,5 +1,6 @@
 """Every way to take a derivative."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -144,8 +145,8 @@ def test_backward_twice(device, case):
     assert_same(grad, original)
 
 
-# These two save the sum, and four numbers a row.
-@over_cases([case for case in IN_PLACE_CASES if case.name not in ("add_rms_norm", "cross_entropy")])
+# The others save their sum, or a few numbers for each row or group.
+@over_cases([c for c in IN_PLACE_CASES if not re.match("add_|cross_entropy|group_norm", c.name)])
 def test_only_inputs_are_saved(device, case):
     arguments = case.arguments(*case.inputs(device, requires_grad=True))
     saved = []

@@ -15,7 +15,7 @@ from fused_ops import geglu
 from fused_ops._runtime.errors import raise_as_torch_would
 
 ops = torch.ops.fused_ops
-ACTIVATIONS = "'gelu', 'gelu_tanh', 'silu', 'quick_gelu', 'relu', 'sigmoid'"
+ACTIVATIONS = "'gelu', 'gelu_tanh', 'silu', 'quick_gelu', 'relu', 'sigmoid', 'relu2'"
 FLOATS = "must be float16, bfloat16, float32 or float64, but got"
 # Where no Python of ours runs, a failed check's type is torch's choice.
 RAW_ERROR = ValueError if torch.__version__ < "2.15" else (ValueError, RuntimeError)

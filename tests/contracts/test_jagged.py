@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LORA, LOSS_CASES, joined, over_cases
+from cases import (
+    CASES,
+    EXPERTS_CASES,
+    LINEAR_CASES,
+    LORA,
+    LOSS_CASES,
+    UNGATED_CASES,
+    joined,
+    over_cases,
+)
 from helpers import assert_same, result_and_grads
 from torch.nested import nested_tensor_from_jagged
 from torch.testing import assert_close
@@ -15,6 +24,7 @@ ACROSS_ROWS = {
     "gelu_sum_dims",
     "broadcast_mask",
     "broadcast_mask_dim",
+    "group_norm",
 }
 INDEXED_CASES = LOSS_CASES + EXPERTS_CASES
 ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS and case not in INDEXED_CASES]
@@ -24,8 +34,10 @@ ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS and case not i
 @pytest.mark.parametrize("shape", [(7, 16), (7, 3, 16)])
 def test_is_like_its_rows(device, case, shape):
     def nested(*tensors):
-        count = 1 if case in (*LINEAR_CASES, LORA) else sum(t.shape == shape for t in tensors)
-        return [*(nested_tensor_from_jagged(t, offsets) for t in tensors[:count]), *tensors[count:]]
+        count = 1 if case in (*LINEAR_CASES, *UNGATED_CASES, LORA) else len(tensors)
+        have = [t.shape == shape and index < count for index, t in enumerate(tensors)]
+        pairs = zip(tensors, have, strict=True)
+        return [nested_tensor_from_jagged(t, offsets) if has else t for t, has in pairs]
 
     def values(x, *others):
         result = case(x, *others)

@@ -15,6 +15,7 @@ from loss_helpers import eager, head, outcome, targets
 
 from fused_ops import (
     act_mul,
+    add_modulated_norm,
     broadcast_mask,
     cross_entropy,
     explain,
@@ -22,9 +23,11 @@ from fused_ops import (
     gated_mlp,
     gelu_sum,
     glu,
+    group_norm,
     layer_norm,
     linear_cross_entropy,
     lora_linear,
+    mlp,
     reference,
     rms_norm,
     rms_rotary,
@@ -239,3 +242,40 @@ def test_experts_over_2_31_elements(gpu, tokens, features, width, experts):
     x, scores, weight, out_weight = tensors
     alone = last_parts(index[-20:] * 0, x[-20:], scores[-20:], weight[-1:], out_weight[-1:])
     assert_same(last_parts(index, *tensors), alone)
+
+
+def test_modulated_norm(gpu):
+    x, residual = torch.randn(2, 37 * 4, 7100, 2048, dtype=torch.bfloat16, device=gpu)
+    modulators = torch.randn(3, 37 * 4, 1, 2048, dtype=torch.bfloat16, device=gpu)
+    grad = torch.randn_like(x)
+    assert grad.numel() > 2**31
+
+    def run(*tensors, grad):
+        return result_and_grads(lambda *ts: add_modulated_norm(*ts)[0], tensors, grad)
+
+    whole = run(x, residual, *modulators, grad=grad)
+    last = run(x[-1:], residual[-1:], *modulators[:, -1:], grad=grad[-1:])
+    torch.testing.assert_close([each[-1:] for each in whole], last, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_group_norm(gpu, layout):
+    """One sample has over 2^31 elements. It repeats a small one, so it has the same moments."""
+    small, grad = torch.randn(2, 1, 64, 8, 1024, dtype=torch.bfloat16, device=gpu)
+    function = partial(group_norm, groups=8, weight=None, bias=None, activation="silu")
+    x, large_grad = (
+        t.repeat(1, 1, 4100, 1).contiguous(memory_format=layout) for t in (small, grad)
+    )
+    assert x.numel() > 2**31
+    actual = [each[:, :, -8:] for each in result_and_grads(function, [x], large_grad)]
+    torch.testing.assert_close(actual, result_and_grads(function, [small], grad))
+
+
+def test_mlp(gpu):
+    x = torch.randn(2**19 + 300, 64, dtype=torch.bfloat16, device=gpu)
+    weight, out_weight = torch.randn(2, 4096 * 64, dtype=x.dtype, device=gpu) / 16
+    function = partial(mlp, weight=weight.view(4096, 64), out_weight=out_weight.view(64, 4096))
+    function, grad = partial(function, activation="gelu"), torch.randn_like(x)
+    actual = [each[-5000:] for each in result_and_grads(function, [x], grad)]
+    expected = result_and_grads(function, [x[-5000:]], grad[-5000:])
+    torch.testing.assert_close(actual, expected, rtol=2e-2, atol=5e-2)

@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from cases import BINARY_CASES, IN_PLACE_CASES, LOSS_CASES, inputs_made_by, over_cases, reference
+from cases import BINARY_CASES, IN_PLACE_CASES, LOSS_CASES, inputs_made_by, over_cases
 from helpers import assert_same, over_dtypes, result_and_grads, significant_strides
+
+from fused_ops import reference
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -51,7 +53,8 @@ def assert_as_contiguous(case, tensors, grad=None):
         torch.testing.assert_close(actual, expected, equal_nan=True)
     else:
         assert_same(actual, expected)
-    torch.testing.assert_close(actual[0], reference(case, *tensors), equal_nan=True)
+    arguments, twin = case.arguments(*tensors), getattr(reference, case.name)
+    torch.testing.assert_close(case.op(*arguments), twin(*arguments), equal_nan=True)
     assert all(g.isfinite().all() for g in actual[1:])
     assert_same(tensors, originals)
     return actual[0]

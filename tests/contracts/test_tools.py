@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import LINEAR_CASES, LORA, over_cases
+from cases import LINEAR_CASES, LORA, UNGATED_CASES, over_cases
 from helpers import Call, CalledOperators, assert_same, result_and_grads
 from linear_helpers import eager
 from mlp_pairs import assert_near
@@ -184,7 +184,7 @@ def test_autocast_sees_new_weights_in_the_next_region(pair, mode):
             parameter.data *= -1
 
 
-@over_cases([*LINEAR_CASES, LORA])
+@over_cases([*LINEAR_CASES, *UNGATED_CASES, LORA])
 def test_flops_are_eagers(device, case):
     tensors = case.inputs(device)
     for function in (lambda f: f(*tensors), lambda f: result_and_grads(f, tensors)):
@@ -198,7 +198,7 @@ def test_flops_of_a_model(pair):
         assert counted(ours, x)[0] == counted(plain, x)[0]
 
 
-@over_cases([*LINEAR_CASES, LORA])
+@over_cases([*LINEAR_CASES, *UNGATED_CASES, LORA])
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_gradient_owns_its_memory(device, case, compiled):
     tensors = case.inputs(device, requires_grad=True)

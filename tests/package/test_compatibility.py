@@ -60,10 +60,37 @@ SCHEMAS = [
     'float eps=9.9999999999999995e-07, float offset=0., str pairs="halves", int? width=None) '
     "-> Tensor",
     "lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor a, Tensor b, float scale) -> Tensor",
+    "add_layer_norm(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, "
+    "float eps=1.0000000000000001e-05) -> (Tensor, Tensor)",
+    'modulated_norm(Tensor x, Tensor scale, Tensor? shift, str norm="layer", '
+    "float eps=9.9999999999999995e-07, float offset=1.) -> Tensor",
+    "add_modulated_norm(Tensor x, Tensor residual, Tensor? gate, Tensor scale, Tensor? shift, "
+    'str norm="layer", float eps=9.9999999999999995e-07, float offset=1.) -> (Tensor, Tensor)',
+    "group_norm(Tensor x, int groups, Tensor? weight, Tensor? bias, "
+    "float eps=1.0000000000000001e-05, str? activation=None) -> Tensor",
+    "linear_act(Tensor x, Tensor weight, Tensor? bias, str activation) -> Tensor",
+    "mlp(Tensor x, Tensor weight, Tensor out_weight, str activation, Tensor? bias=None, "
+    "Tensor? out_bias=None) -> Tensor",
     # A compiled package, such as AOTInductor's, may call these by name.
     "_rms_rotary_backward(Tensor grad, Tensor x, Tensor? weight, Tensor cos, Tensor sin, "
     "float eps, float offset, str pairs, int? width, bool needs_x, bool needs_weight) "
     "-> (Tensor, Tensor)",
+    "_modulated_norm_backward(Tensor? grad, Tensor? sum_grad, Tensor? input, Tensor? x, "
+    "Tensor? gate, Tensor? scale, Tensor? shift, str norm, float eps, float offset, "
+    "bool needs_input, bool needs_x, bool needs_gate, bool needs_scale, bool needs_shift) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_group_norm_training(Tensor x, int groups, Tensor? weight, Tensor? bias, float eps, "
+    "str? activation) -> (Tensor, Tensor)",
+    "_group_norm_backward(Tensor grad, Tensor moments, Tensor x, int groups, Tensor? weight, "
+    "Tensor? bias, float eps, str? activation, Tensor? channel_addend, Tensor? addend, "
+    "bool needs_x, bool needs_weight, bool needs_bias, bool needs_channel_addend, "
+    "bool needs_addend) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_linear_act_training(Tensor x, Tensor weight, Tensor? bias, str activation) "
+    "-> (Tensor, Tensor)",
+    "_mlp_training(Tensor x, Tensor weight, Tensor out_weight, str activation, Tensor? bias, "
+    "Tensor? out_bias) -> (Tensor, Tensor)",
+    "_activation_backward(Tensor grad, Tensor? out_weight, Tensor projection, str activation, "
+    "bool needs_activated, bool needs_sums) -> (Tensor, Tensor, Tensor)",
     "_glu_backward(Tensor grad, Tensor x, str activation, int dim, str gate, float? limit, "
     "float offset) -> Tensor",
     "_act_mul_backward(Tensor grad, Tensor gate, Tensor value, str activation, float? limit, "
@@ -146,7 +173,11 @@ def test_every_operator_is_pinned():
     names = {name.split("::")[1] for name in registered if name.startswith("fused_ops::")}
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
     never_in_a_graph |= {
+        "_add_channels",
+        "_add_group_norm",
         "_append_to_cache",
+        "_gated_add",
+        "_mlp_obstacles",
         "_few_queries_attention",
         "_experts_path",
         "_lora_gate",

@@ -11,7 +11,7 @@ import zipfile
 import pytest
 from helpers import ROOT
 
-TO_HOPPER = ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "compute_90"]
+TO_HOPPER = ["sm_75", "sm_80", "sm_86", "sm_90a", "compute_90"]
 BLACKWELL = ["sm_100", "sm_120"]
 
 
@@ -72,7 +72,7 @@ def test_wheel_check_sees_what_is_missing(tmp_path):
         archive.writestr(
             "fused_ops/_C.abi3.so", struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 64) + entry
         )
-    missing = "compute_90 sm_100 sm_120 sm_75 sm_86 sm_89 sm_90a"
+    missing = "compute_90 sm_100 sm_120 sm_75 sm_86 sm_90a"
     message = f"{wheel.name}: it lacks LICENSE; it lacks code for {missing}\n"
     assert run("tools/check_wheel.py", wheel) == (1, message)
 

@@ -31,7 +31,10 @@ def _with_one_result(sample):
 
 CASES = [_with_one_result(sample) for each in OPERATORS.values() for sample in each.samples]
 (LORA,) = (case for case in CASES if isinstance(case, LoraSample))
-LINEAR_CASES = [case for case in CASES if isinstance(case, LinearSample) and case is not LORA]
+UNGATED_CASES = [case for case in CASES if case.name in ("linear_act", "mlp")]
+LINEAR_CASES = [
+    case for case in CASES if isinstance(case, LinearSample) and case not in (LORA, *UNGATED_CASES)
+]
 LOSS_CASES = [case for case in CASES if isinstance(case, LossSample)]
 EXPERTS_CASES = [case for case in CASES if isinstance(case, ExpertsSample)]
 IN_PLACE_CASES = [case for case in CASES if not OPERATORS[case.name].flops]  # They read any layout.

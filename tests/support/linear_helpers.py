@@ -21,6 +21,7 @@ EAGER_ACTIVATIONS = {
     "quick_gelu": lambda g: g * torch.sigmoid(1.702 * g),
     "relu": F.relu,
     "sigmoid": torch.sigmoid,
+    "relu2": lambda g: torch.relu(g).square(),
 }
 
 # Rows, features and width, all ragged. On 132 multiprocessors, each block gets several tiles.
@@ -44,6 +45,9 @@ def eager(case, *tensors):
         return F.linear(x, named[f"{prefix}weight"], named.get(f"{prefix}bias"))
 
     x = named["x"]
+    if case.name in ("linear_act", "mlp"):
+        activated = EAGER_ACTIVATIONS[case.activation](layer(x, ""))
+        return layer(activated, "out_") if case.name == "mlp" else activated
     if case.name != "linear_glu":
         gate, value = layer(x, "gate_"), layer(x, "value_")
     elif case.gate == "even":

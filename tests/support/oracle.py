@@ -67,6 +67,7 @@ GATES = {
     "quick_gelu": lambda g: _logistic(1.702 * g, 1.702),
     "relu": lambda g: ((g > 0).double(), torch.zeros_like(g)),
     "sigmoid": lambda g: _logistic(g, 1),
+    "relu2": lambda g: (g.clamp(min=0), (g > 0).double()),
 }
 
 
@@ -82,7 +83,7 @@ def act_mul(gate, value, grad, activation, limit=None, offset=0.0, dtype=None):
         act, slope, slope_scale = p, dp, dp
     else:
         act, slope, slope_scale = g * p, p + g * dp, p + (g * dp).abs()
-    rarity = 0 if activation == "relu" else (-p.log()).clamp(max=100)
+    rarity = 0 if activation in ("relu", "relu2") else (-p.log()).clamp(max=100)
     tolerance = eps(dtype, 16 + 6 * rarity)
     value_grad = act * grad * (value.abs() <= limit)
     return (

@@ -3,7 +3,6 @@
 #include "cpu/common/convert.h"
 
 namespace fused_ops::cpu {
-namespace {
 
 template <class R>
 void gather(const Buffer& buffer, int64_t start, int64_t stride, int count, R* to) {
@@ -15,7 +14,15 @@ void gather(const Buffer& buffer, int64_t start, int64_t stride, int count, R* t
   });
 }
 
-}  // namespace
+template <class R>
+void scatter(const R* from, int count, const Buffer& buffer, int64_t start, int64_t stride) {
+  visit_float(buffer.dtype, [&]<class T>() {
+    T* to = reinterpret_cast<T*>(buffer.data) + start;
+    vectorised([=] {
+      for_each_offset(count, stride, [=](int64_t i, int64_t at) { to[at] = narrow<T>(from[i]); });
+    });
+  });
+}
 
 template <class R>
 Row<R>::Row(const Loop& rows)
@@ -59,13 +66,7 @@ template <class R>
 void Row<R>::write(int operand) {
   const Buffer& buffer = rows_.operands[operand];
   if (!buffer.data || in_place(operand)) return;
-  visit_float(buffer.dtype, [&]<class T>() {
-    T* to = reinterpret_cast<T*>(buffer.data) + start_[operand];
-    vectorised([to, from = scratch(operand), size = size_,
-                stride = rows_.axes[0].strides[operand]] {
-      for_each_offset(size, stride, [=](int64_t i, int64_t at) { to[at] = narrow<T>(from[i]); });
-    });
-  });
+  scatter(scratch(operand), size_, buffer, start_[operand], rows_.axes[0].strides[operand]);
 }
 
 template <class R>
@@ -76,6 +77,10 @@ std::unique_ptr<R[]> read_vector(const Buffer& vector, int size, R offset) {
   return values;
 }
 
+template void gather(const Buffer&, int64_t, int64_t, int, float*);
+template void gather(const Buffer&, int64_t, int64_t, int, double*);
+template void scatter(const float*, int, const Buffer&, int64_t, int64_t);
+template void scatter(const double*, int, const Buffer&, int64_t, int64_t);
 template class Row<float>;
 template class Row<double>;
 template std::unique_ptr<float[]> read_vector(const Buffer&, int, float);

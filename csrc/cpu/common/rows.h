@@ -3,13 +3,28 @@
 
 #include <algorithm>
 #include <memory>
-#include <numeric>
 
 #include "api/parallel.h"
 #include "cpu/common/blocks.h"
 #include "cpu/common/simd.h"
 
 namespace fused_ops::cpu {
+
+// These move `count` elements of a tensor, from `start` on, and convert them.
+template <class R>
+void gather(const Buffer& buffer, int64_t start, int64_t stride, int count, R* to);
+template <class R>
+void scatter(const R* from, int count, const Buffer& buffer, int64_t start, int64_t stride);
+
+// Calls each(i) for i below `size`, in vector code. No two of its arrays may overlap in part.
+template <class Each>
+void for_each_column(int64_t size, Each each) {
+  vectorised([=] {
+    const Each own = each;
+#pragma GCC ivdep
+    for (int64_t i = 0; i < size; ++i) own(i);
+  });
+}
 
 // One thread's way through a loop from make_rows.
 template <class R>
@@ -76,7 +91,13 @@ auto sum_along_row(int64_t count, Terms terms) {
     }
   }
   Sums sums;
-  for (int k = 0; k < kSums; ++k) sums[k] = std::reduce(totals[k], totals[k] + kLanes);
+  for (int k = 0; k < kSums; ++k) {
+#pragma GCC unroll 4
+    for (int half = kLanes / 2; half > 0; half /= 2) {
+      for (int lane = 0; lane < half; ++lane) totals[k][lane] += totals[k][lane + half];
+    }
+    sums[k] = totals[k][0];
+  }
   return sums;
 }
 

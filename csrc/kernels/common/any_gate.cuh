@@ -16,17 +16,9 @@ struct AnyGate {
   // Calls use(gate), with the math::Gate for 16-bit results.
   template <class Use>
   __device__ __forceinline__ void visit(Use use) const {
-    visit(math::Activations{}, use);
-  }
-
- private:
-  template <class First, class... Rest, class Use>
-  __device__ __forceinline__ void visit(Types<First, Rest...>, Use use) const {
-    if constexpr (sizeof...(Rest) > 0) {
-      constexpr int kPosition = math::Activations::kSize - 1 - sizeof...(Rest);
-      if (activation != kPosition) return visit(Types<Rest...>{}, use);
-    }
-    use(math::Gate<First, Precision::k16, false>{limit, offset});
+    math::visit_activation(math::Activations{}, activation, [&]<class Activation>(Activation) {
+      use(math::Gate<Activation, Precision::k16, false>{limit, offset});
+    });
   }
 };
 

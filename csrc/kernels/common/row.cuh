@@ -20,6 +20,9 @@ struct RowWork {
   // Where blocks share a row, launch number `pass` ends by storing its reduction of that number.
   int segments, pass;
   Array<R, kMostReduced>* partials;  // By reduction, row and segment.
+
+  int64_t rows_in_group;  // These two are for an operation that sums by group.
+  uint32_t blocks_in_group;
 };
 
 struct Add {
@@ -79,6 +82,7 @@ class Row {
   }
 
   __device__ __forceinline__ bool exists() const { return index_ < work_.rows; }
+  __device__ __forceinline__ bool has(int operand) const { return work_.operands[operand].data; }
   __device__ __forceinline__ bool spans(int pack) const { return column(pack) < packed_columns(); }
 
   // The columns before the first pack, which column() does not count.
@@ -101,6 +105,13 @@ class Row {
   template <class T>
   __device__ __forceinline__ Held<T> load(int operand) const {
     return load<T>(work_.operands[operand], starts_[operand], stride(operand), exists());
+  }
+
+  // An operand that may be missing. Then all its values are `absent`.
+  template <class T>
+  __device__ __forceinline__ Held<T> load_or(int operand, R absent) const {
+    const Floats<R>& memory = work_.operands[operand];
+    return load<T>(memory, starts_[operand], stride(operand), exists() && memory.data, absent);
   }
 
   // The offset of the row's first element.

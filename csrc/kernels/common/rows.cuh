@@ -26,6 +26,10 @@ concept RowOperation = requires {
 template <class Op>
 concept OnlyReduces = Op::kOnlyReduces;
 
+// One whose rows come in groups, each with column sums of its own. A block stays within one group.
+template <class Op>
+concept SumsByGroup = Op::kSumsByGroup;
+
 template <class Op>
 using RowOf = typename Op::Row;
 
@@ -65,8 +69,15 @@ template <RowOperation Op>
 __global__ __launch_bounds__(Op::kMostThreads, 1) void row_kernel(
     const Op op, const __grid_constant__ typename Op::Row::Work work,
     const ForColumnSums<typename Op::R*, Op> column_partials) {
-  int64_t index = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
-  RowOf<Op> first(work, index);
+  const uint32_t blocks = SumsByGroup<Op> ? work.blocks_in_group : gridDim.x;
+  const uint32_t group = SumsByGroup<Op> ? blockIdx.x / blocks : 0;
+  const int64_t rows = SumsByGroup<Op> ? work.rows_in_group : work.rows;
+  const auto row_at = [&](int64_t index, int turn = 0) {
+    if constexpr (SumsByGroup<Op>) index = index < rows ? group * rows + index : work.rows;
+    return RowOf<Op>(work, index, turn);
+  };
+  int64_t index = int64_t(blockIdx.x - group * blocks) * blockDim.y + threadIdx.y;
+  RowOf<Op> first = row_at(index);
   await_earlier_kernels();
   auto inputs = op.load(first);
   const auto shared = op.load_shared(first);
@@ -74,12 +85,12 @@ __global__ __launch_bounds__(Op::kMostThreads, 1) void row_kernel(
   if constexpr (Op::kColumnSums == 0) {
     op(first, shared, inputs, sums);
   } else {
-    const int64_t step = int64_t(gridDim.x) * blockDim.y;
+    const int64_t step = int64_t(blocks) * blockDim.y;
     FUSED_OPS_NO_UNROLL
-    for (int turn = 0; index - threadIdx.y < work.rows; index += step) {
+    for (int turn = 0; index - threadIdx.y < rows; index += step) {
       const auto current = inputs;
-      inputs = op.load(RowOf<Op>(work, index + step));
-      RowOf<Op> row(work, index, turn);
+      inputs = op.load(row_at(index + step));
+      RowOf<Op> row = row_at(index, turn);
       op(row, shared, current, sums);
       turn = row.next_turn();
     }
@@ -90,11 +101,10 @@ __global__ __launch_bounds__(Op::kMostThreads, 1) void row_kernel(
   }
 }
 
-// `rows` comes from make_rows, and has at most kMaxIndexedAxes further axes. Each of the column
-// sums' `totals` is a dense vector, or absent.
-template <RowOperation Op>
-void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
-                  const ForColumnSums<Buffer, Op>& totals = {}) {
+// `rows` comes from make_grouped_rows, or with one group from make_rows. It has at most
+// kMaxIndexedAxes further axes.
+template <RowOperation Op, int kTotals>
+void for_each_row(Gpu gpu, const Loop& rows, const Op& op, const GroupTotals<kTotals>& sums) {
   using R = typename Op::R;
   const int64_t columns = rows.axes[0].size;
   typename Op::Row::Work work{.starts = {Axes(rows.axes.begin() + 1, rows.axes.end()), 1},
@@ -103,13 +113,16 @@ void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
   std::copy_n(rows.operands.begin(), std::size(work.operands), work.operands);
   std::copy_n(rows.axes[0].strides.begin(), std::size(work.operands), work.column_strides);
 
-  const RowShape shape{work.rows, ceil_div(columns, Op::kWidth), Op::kPacks, Op::kUsualThreads,
-                       Op::kMostThreads};
-  const RowGrid plan = Op::kColumnSums > 0
-                           ? plan_rows_and_columns(shape, device_info(gpu.device).multiprocessors)
-                           : plan_rows(shape);
-  Grid grid{dim3(plan.blocks, plan.segments), dim3(plan.lanes, plan.rows_in_block)};
-  work.segments = plan.segments;
+  const int64_t groups = sums.group_count();
+  work.rows_in_group = work.rows / groups;
+  const RowShape shape{work.rows_in_group, ceil_div(columns, Op::kWidth), Op::kPacks,
+                       Op::kUsualThreads, Op::kMostThreads};
+  const RowGrid plan =
+      Op::kColumnSums > 0
+          ? plan_rows_and_columns(shape, device_info(gpu.device).multiprocessors, groups)
+          : plan_rows(shape);
+  Grid grid{dim3(groups * plan.blocks, plan.segments), dim3(plan.lanes, plan.rows_in_block)};
+  work.segments = plan.segments, work.blocks_in_group = plan.blocks;
 
   ForColumnSums<R*, Op> column_partials{};
   std::shared_ptr<char> row_memory, column_memory[std::size(column_partials.items)];
@@ -123,14 +136,24 @@ void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
     if constexpr (OnlyReduces<Op>) grid = {dim3(work.rows), dim3(kWarpSize)}, work.columns = 0;
   }
   for (int k = 0; k < Op::kColumnSums; ++k) {
-    if (!totals[k].data) continue;
-    column_memory[k] = gpu.allocate(gpu.device, plan.blocks * columns * sizeof(R));
+    if (!sums.totals[k].buffer.data) continue;
+    column_memory[k] = gpu.allocate(gpu.device, groups * plan.blocks * columns * sizeof(R));
     column_partials[k] = reinterpret_cast<R*>(column_memory[k].get());
   }
   launch(gpu, row_kernel<Op>, grid, op, work, column_partials);
   for (int k = 0; k < Op::kColumnSums; ++k) {
-    if (totals[k].data) add_partial_rows(gpu, column_partials[k], plan.blocks, columns, totals[k]);
+    if (column_partials[k]) sums.add(gpu, k, column_partials[k], plan.blocks);
   }
+}
+
+// With one group. Each of the column sums' `totals` is a dense vector, or absent.
+template <RowOperation Op>
+void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
+                  const ForColumnSums<Buffer, Op>& totals = {}) {
+  [[maybe_unused]] const int64_t size[] = {rows.axes[0].size}, stride[] = {1};
+  GroupTotals<sizeof(totals) / sizeof(Buffer)> sums{size};
+  for (int k = 0; k < Op::kColumnSums; ++k) sums.totals[k] = {totals[k], size, stride};
+  for_each_row(gpu, rows, op, sums);
 }
 
 // Calls visit<A, B, kWidth>() with the types of two dtypes and the widest pack, or else with the

@@ -106,9 +106,8 @@ struct Backward {
       outbox_.send({problem_.product, at.row, at.column}, [&](int i) { return results[i][2]; });
     }
 
-    // A strip is the rows that one warp holds of one tile.
     __device__ __forceinline__ void store_strip(int row, int column, float2 (&column_sums)[2]) {
-      const int strip = row / Tiling::kRows * kWarpgroupWarps + row % kMmaRows / kFragmentRows;
+      const int strip = strip_of<Tiling>(row);
       if (strip >= problem_.strips || column >= problem_.width) return;
       for (int k = 0; k < 2; ++k) {
         float* const to = problem_.strip_sums[k] + strip * problem_.strip_stride + column;

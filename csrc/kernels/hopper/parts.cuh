@@ -98,6 +98,12 @@ __device__ __forceinline__ void add_columns(SharedAddress buffer, float2& sums) 
   }
 }
 
+// For sums down the columns. A strip is the rows that one warp holds of one tile.
+template <class Tiling>
+__device__ __forceinline__ int strip_of(int row) {
+  return row / Tiling::kRows * kWarpgroupWarps + row % kMmaRows / kFragmentRows;
+}
+
 // Of a warp's fragments, counted along their rows.
 template <class Tiling>
 __device__ __forceinline__ Corner fragment_corner(Corner corner, uint32_t fragment) {

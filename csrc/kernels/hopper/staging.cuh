@@ -57,6 +57,10 @@ class Outbox {
   __device__ __forceinline__ SharedAddress send(const Box& to, Make make) {
     PackedFragment<T> fragment;
     fragment.fill(make);
+    return send(to, fragment);
+  }
+
+  __device__ __forceinline__ SharedAddress send(const Box& to, const PackedFragment<T>& fragment) {
     return send_written(to, [&](SharedAddress buffer) { write_fragment<T>(buffer, fragment); });
   }
 
@@ -79,7 +83,7 @@ class Outbox {
   RingPosition<kBuffers> next_;
 };
 
-// Buffers that TMA fills in the background, with a gate and a value fragment.
+// Buffers that TMA fills in the background, with two fragments, such as a gate and a value.
 template <class T>
 class Inbox {
  public:

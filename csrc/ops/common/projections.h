@@ -2,9 +2,38 @@
 // one checks them; allocate() and compute() give gate and value by way of PyTorch's own product.
 #pragma once
 
+#include "api/linear.h"
 #include "ops/common/matrices.h"
+#include "shim/device.h"
 
 namespace fused_ops {
+
+// Gives the activation's position.
+inline int check_input(const Checks& checks, const Tensor& x, std::string_view activation) {
+  const int index = activation_index(checks, activation);
+  checks.floating("x", x);
+  checks.has_dimensions("x", x);
+  return index;
+}
+
+// F.linear, where `x` is contiguous or a matrix, and the layer has been checked.
+inline Tensor project(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
+  Tensor result = empty_rows(x, weight.sizes()[0]);
+  if (!has_few_rows(x.device(), matrix_of(x), {matrix_of(weight)})) {
+    aten_linear(as_rows(x), weight, bias, as_rows(result));
+    return result;
+  }
+  on_gpu(x.device(), [&](auto gpu) {
+    few_rows_linear(gpu, matrix_of(x), matrix_of(weight), matrix_of(bias), matrix_of(result));
+  });
+  return result;
+}
+
+// A gradient from sum() repeats one element. cuBLAS would copy it, and so do we.
+inline Tensor with_dense_rows(Tensor grad) {
+  return is_broadcast(grad.view(), grad.sizes()) ? grad.contiguous_copy(grad.sizes())
+                                                 : std::move(grad);
+}
 
 // An nn.Linear's parameters, whose names start with `prefix`.
 struct Layer {

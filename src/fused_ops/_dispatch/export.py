@@ -46,9 +46,10 @@ def _laid_out_like(result: Tensor, fake: Tensor) -> Any:
     """The graph may hold views that rely on it."""
     if fake.is_contiguous():
         return result.contiguous()
-    return (
-        result if same_shape(result.stride(), fake.stride()) else torch.ops.aten.copy(fake, result)
-    )
+    if same_shape(result.stride(), fake.stride()):
+        return result
+    order = fake.dim_order()
+    return result.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
 
 
 def register_for_onnx(operator: Operator) -> None:

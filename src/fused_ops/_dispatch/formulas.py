@@ -78,6 +78,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "quick_gelu": _self_gated(_quick_cdf, lambda g: g * _quick_cdf(g)),
     "relu": torch.relu,
     "sigmoid": torch.sigmoid,
+    "relu2": lambda g: torch.relu(g) * torch.relu(g),
 }
 
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}

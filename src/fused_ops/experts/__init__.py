@@ -32,7 +32,7 @@ def gated_experts(
         scores: Of the shape of `index`, in any floating-point dtype.
         weight: `[experts, 2 * width, features]`. It may be a transposed view.
         out_weight: `[experts, features, width]`, likewise.
-        activation: "gelu", "gelu_tanh", "silu", "quick_gelu", "relu" or "sigmoid".
+        activation: "gelu", "gelu_tanh", "silu", "quick_gelu", "relu", "relu2" or "sigmoid".
         gate: The rows of `weight` that are activated: "first" half, "second", or the "even" ones.
         bias: `[experts, 2 * width]`, or None.
         out_bias: `[experts, features]`, or None.

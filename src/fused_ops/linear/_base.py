@@ -74,6 +74,13 @@ class Linear(Operator):
 
         return choose
 
+    def adding_out_bias(self, rule: Rule, out_bias: Bias) -> Rule:
+        """The last layer's bias is added once, and not to each rank's partial sum."""
+        if out_bias is not None:
+            rule.local = lambda op, *local: op(**vars(self.named(local)) | {"out_bias": None})
+            rule.finish = lambda result: result.add(out_bias)
+        return rule
+
     def flops(self, x: Tensor, *args: Any) -> int:
         named = vars(self.named((x, *args)))
         return product_flops(x, *(arg for name, arg in named.items() if name.endswith("weight")))

@@ -203,7 +203,4 @@ class GatedMlp(TwoLayers):
     def sharding(self, *args: Any) -> Rule:
         given = self.named(args)
         rule = row_rule(given.x, BOTH_LAYERS | {"out_weight": (None, "hidden")}, None)
-        if given.out_bias is not None:  # It is added once, not to each partial sum.
-            rule.local = lambda op, *local: op(**vars(self.named(local)) | {"out_bias": None})
-            rule.finish = lambda result: result.add(given.out_bias)
-        return rule
+        return self.adding_out_bias(rule, given.out_bias)

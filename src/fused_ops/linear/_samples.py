@@ -20,9 +20,11 @@ class LinearSample(Sample):
         return {name: option for name, option in options.items() if name in self.schema.names}
 
     def companions(self, x: Tensor) -> list[Tensor]:
+        is_packed = "gate" in self.schema.names
+
         def parameter(name: str) -> Tensor:
             layer, _, kind = name.rpartition("_")
-            rows = {"": 2 * self.width, "out": self.outputs}.get(layer, self.width)
+            rows = {"": (1 + is_packed) * self.width, "out": self.outputs}.get(layer, self.width)
             if kind == "bias":
                 return x.new_empty(rows).normal_()
             columns = self.width if layer == "out" else x.shape[-1]

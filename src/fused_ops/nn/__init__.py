@@ -3,7 +3,7 @@
 from fused_ops.nn._experts import GatedExperts
 from fused_ops.nn._gated import GEGLU, GatedMLP, SwiGLU
 from fused_ops.nn._losses import CrossEntropyLoss, LinearCrossEntropyLoss, WelschLoss
-from fused_ops.nn._norms import LayerNorm, RMSNorm
+from fused_ops.nn._norms import GroupNorm, LayerNorm, RMSNorm
 from fused_ops.nn._reductions import BroadcastMask, GeluSum
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "GatedExperts",
     "GatedMLP",
     "GeluSum",
+    "GroupNorm",
     "LayerNorm",
     "LinearCrossEntropyLoss",
     "RMSNorm",

@@ -1,4 +1,4 @@
-"""RMS and layer norms."""
+"""RMS, layer and group norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fused_ops import norms
+from fused_ops import channels, norms
 from fused_ops._dispatch.checks import Checks
+from fused_ops.channels._group_norm import check_group_options
 from fused_ops.nn._options import checks_of
 
 
@@ -69,3 +70,31 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return norms.layer_norm(input, self.weight, self.bias, self.eps)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`fused_ops.group_norm`, with the arguments and the state dict of `torch.nn.GroupNorm`."""
+
+    __constants__ = [*nn.GroupNorm.__constants__, "activation"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        *args: Any,
+        activation: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        checks = checks_of(self, "group_norm", groups=num_groups, eps=eps, activation=activation)
+        check_group_options(checks, num_channels, num_groups, eps, activation)
+        super().__init__(num_groups, num_channels, float(eps), *args, **kwargs)
+        self.activation = activation
+
+    def forward(self, input: Tensor) -> Tensor:
+        return channels.group_norm(
+            input, self.num_groups, self.weight, self.bias, self.eps, self.activation
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={self.activation}"
