@@ -30,9 +30,9 @@ def _patched(module: nn.Module) -> nn.Module:
 def _compiled(module: Any) -> nn.Module:
     """Each repeated block and the loss, which compile sooner than the whole model."""
     for block in module.modules():
-        if type(block).__name__ in module._no_split_modules:
+        if type(block).__name__ in {*(module._no_split_modules or ()), "ResnetBlock2D"}:
             block.compile(dynamic=False)
-    if module.can_generate():
+    if hasattr(module, "generate"):
         module.loss_function = torch.compile(module.loss_function, dynamic=False)
     return module
 

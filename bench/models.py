@@ -179,3 +179,86 @@ def flan_t5(full: bool) -> Model:
         [_tokens(full, 16, 512), _tokens(full, 16, 128)],
         lambda module, x, y: module(x, decoder_input_ids=y).last_hidden_state,
     )
+
+
+def _sample(module: Any, *inputs: Any, **named: Any) -> Tensor:
+    return module(*inputs, **named).sample
+
+
+def vae(full: bool) -> Model:
+    """Stable Diffusion's VAE decodes one 1,024 × 1,024 image."""
+    from diffusers import AutoencoderKL
+
+    autoencoder = AutoencoderKL(
+        block_out_channels=(128, 256, 512, 512) if full else (32,) * 4,
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        layers_per_block=2,
+    )
+    side = 128 if full else 8
+    return Model(autoencoder, [torch.randn(1, 4, side, side)], lambda m, x: m.decode(x).sample)
+
+
+def flux(full: bool) -> Model:
+    """Three double and six single blocks of Flux, on 4,096 + 512 tokens."""
+    from diffusers import FluxTransformer2DModel
+
+    heads, image, text = (24, 4096, 512) if full else (2, 64, 16)
+    module = FluxTransformer2DModel(num_layers=3, num_single_layers=6, num_attention_heads=heads)
+    places = [100 * torch.rand(count, 3) for count in (image, text)]
+    inputs = [torch.randn(1, image, 64), torch.randn(1, text, 4096), torch.randn(1, 768)]
+    return Model(module, [*inputs, torch.full((1,), 0.5), *places], _sample)
+
+
+def wan(full: bool) -> Model:
+    """Six blocks of Wan 1.3B, on 33 frames of 480p."""
+    from diffusers import WanTransformer3DModel
+
+    heads, hidden, video, text = (12, 8960, (9, 60, 104), 512) if full else (2, 512, (2, 8, 8), 16)
+    module = WanTransformer3DModel(num_attention_heads=heads, ffn_dim=hidden, num_layers=6)
+    inputs = [torch.randn(1, 16, *video), torch.full((1,), 500), torch.randn(1, text, 4096)]
+    return Model(module, inputs, _sample)
+
+
+def qwen_image(full: bool) -> Model:
+    """Six blocks of Qwen-Image, on 4,096 + 256 tokens."""
+    from diffusers import QwenImageTransformer2DModel
+
+    heads, side, text = (24, 64, 256) if full else (2, 8, 16)
+    module = QwenImageTransformer2DModel(num_layers=6, num_attention_heads=heads)
+
+    def velocity(module: Any, x: Tensor, text: Tensor, time: Tensor) -> Tensor:
+        return _sample(module, x, text, timestep=time, img_shapes=[[(1, side, side)]])
+
+    inputs = [torch.randn(1, side * side, 64), torch.randn(1, text, 3584), torch.full((1,), 0.5)]
+    return Model(module, inputs, velocity)
+
+
+def _last_state(module: Any, x: Tensor) -> Tensor:
+    return module(x).last_hidden_state
+
+
+_TINY_ENCODER = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 2}
+
+
+def bert(full: bool) -> Model:
+    """BERT base."""
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(**({} if full else _TINY_ENCODER))
+    return Model(BertModel(config, add_pooling_layer=False), [_tokens(full, 64, 512)], _last_state)
+
+
+def vit(full: bool) -> Model:
+    """ViT base."""
+    from transformers import ViTConfig, ViTModel
+
+    module = ViTModel(ViTConfig(**({} if full else _TINY_ENCODER)), add_pooling_layer=False)
+    return Model(module, [torch.randn(128 if full else 1, 3, 224, 224)], _last_state)
+
+
+def gpt2(full: bool) -> Model:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(**({} if full else {"n_embd": 192, "n_layer": 2, "vocab_size": 1024}))
+    return Model(GPT2LMHeadModel(config), [_tokens(full, 16, 1024)])

@@ -60,6 +60,76 @@ def layer_norm(
     )
 
 
+def add_layer_norm(
+    rows: int, width: int, dtype: torch.dtype = torch.bfloat16, training: bool = False
+) -> Workload:
+    def plain(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        return F.layer_norm(total := x + residual, weight.shape, weight, bias), total
+
+    return Workload(
+        f"add_layer_norm {rows}x{width}",
+        ops.add_layer_norm,
+        plain,
+        [(rows, width)] * 2,
+        dtype,
+        training,
+        weights=[(width,)] * 2,
+        passes_over_inputs=2,
+        results=2,
+    )
+
+
+def _plain_modulated_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], eps=1e-6) * (1 + scale) + shift
+
+
+def modulated_norm(batch: int, tokens: int, width: int, training: bool = False) -> Workload:
+    return Workload(
+        f"modulated_norm {batch}x{tokens}x{width}",
+        ops.modulated_norm,
+        _plain_modulated_norm,
+        [(batch, tokens, width), *[(batch, 1, width)] * 2],
+        torch.bfloat16,
+        training,
+    )
+
+
+def add_modulated_norm(batch: int, tokens: int, width: int, training: bool = False) -> Workload:
+    def plain(x: Tensor, residual: Tensor, gate: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        return _plain_modulated_norm(total := residual + gate * x, *others), total
+
+    return Workload(
+        f"add_modulated_norm {batch}x{tokens}x{width}",
+        ops.add_modulated_norm,
+        plain,
+        [*[(batch, tokens, width)] * 2, *[(batch, 1, width)] * 3],
+        torch.bfloat16,
+        training,
+        results=2,
+    )
+
+
+def group_norm(
+    batch: int, channels: int, side: int, is_last: bool = False, training: bool = False
+) -> Workload:
+    """With SiLU, in 32 groups. Each direction must read its inputs twice."""
+
+    def images(x: Tensor) -> Tensor:
+        return x.permute(0, 3, 1, 2) if is_last else x
+
+    return Workload(
+        f"group_norm {batch}x{channels}x{side}x{side}{', channels-last' * is_last}",
+        lambda x, weight, bias: ops.group_norm(images(x), 32, weight, bias, 1e-5, "silu"),
+        lambda x, weight, bias: F.silu(F.group_norm(images(x), 32, weight, bias)),
+        [(batch, side, side, channels) if is_last else (batch, channels, side, side)],
+        torch.bfloat16,
+        training,
+        weights=[(channels,)] * 2,
+        passes_over_inputs=6,
+        forward_passes=2,
+    )
+
+
 def _plain_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat((-second, first), -1) * sin

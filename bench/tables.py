@@ -21,6 +21,13 @@ MODELS = {
     "moe": "Qwen3 MoE",
     "modernbert": "ModernBERT-base",
     "flan_t5": "flan-T5-base",
+    "bert": "BERT base",
+    "vit": "ViT base",
+    "gpt2": "GPT-2",
+    "vae": "Stable Diffusion VAE",
+    "flux": "Flux",
+    "wan": "Wan 1.3B",
+    "qwen_image": "Qwen-Image",
     "stable_diffusion": "Stable Diffusion UNet",
     "sdxl": "SDXL UNet",
 }
@@ -106,6 +113,17 @@ def linear_glu(saved: Results) -> str:
 
 def gated_mlp(saved: Results) -> str:
     return _layers(saved, "gated_mlp")
+
+
+def mlp(saved: Results) -> str:
+    def row(name: str, case: Case) -> list[str]:
+        shape = _title(name).split(" ", 1)[1].replace("×", ", ")
+        ratios = _ratio(case, "eager"), _ratio(case, "compile")
+        return [shape, _time(case), *ratios, _mebibytes(case, "ours", "eager", "compile")]
+
+    rows = (row(k, case) for k, case in saved.group("device").items() if k.startswith("mlp"))
+    head = ["Rows, K, width", "Ours", "Eager", "Compile"]
+    return _table([*head, "Peak MiB: ours / eager / compile"], rows)
 
 
 def lora_linear(saved: Results) -> str:

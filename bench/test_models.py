@@ -1,6 +1,7 @@
 """Whole models: the wall clock, the summed time of their kernels, and peak memory."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from models import Model
 from results import TIE
 from timing import Timer, kernel_seconds, peak_bytes, wall_timer
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fused_ops
 
@@ -101,12 +103,26 @@ ROWS = [
     ("moe", "prefill", 2.1, True),
     ("moe", "decoding", 1.6, False),
     ("moe", "training", 2.0, True),
-    ("modernbert", "inference", 2.1, True),
-    ("modernbert", "training", 1.6, True),
-    ("flan_t5", "inference", 1.25, False),
-    ("flan_t5", "training", 1.25, False),
-    ("stable_diffusion", "inference", 0.99, False),
-    ("stable_diffusion", "training", 0.99, False),
+    ("modernbert", "inference", 2.3, True),
+    ("modernbert", "training", 1.85, True),
+    ("flan_t5", "inference", 1.35, False),
+    ("flan_t5", "training", 1.35, False),
+    ("bert", "inference", 1.2, True),
+    ("bert", "training", 1.14, True),
+    ("vit", "inference", 1.12, True),
+    ("vit", "training", 1.12, True),
+    ("gpt2", "prefill", 1.8, True),
+    ("gpt2", "training", 2.1, True),
+    ("vae", "inference", 2.5, True),
+    ("stable_diffusion", "inference", 1.15, True),
+    ("stable_diffusion", "training", 1.15, False),
+    ("sdxl", "inference", 1.1, False),
+    ("flux", "inference", 1.38, True),
+    ("flux", "training", 1.22, True),
+    ("wan", "inference", 1.45, True),
+    ("wan", "training", 1.3, True),
+    ("qwen_image", "inference", 1.35, True),
+    ("qwen_image", "training", 1.32, True),
 ]
 
 
@@ -124,13 +140,16 @@ def test_model(
         step.prepare(model.module)
     model.module.train(step.run not in (infer, decode))
 
+    # In torch 2.11, cuDNN's attention crashes in Flux's training, also unpatched.
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH] if name == "flux" else []
+
     def run(contender: Contender, *inputs: Tensor) -> None:
-        with contender.context():
+        with contender.context(), sdpa_kernel(backends) if backends else nullcontext():
             step.run(model, contender.module, *inputs)
 
     found = contenders(
         model.module,
-        liger=on_gpu and not model.hidden_state,
+        liger=on_gpu and name in ("llama", "llama_8b", "qwen3", "moe"),
         compiled=compiles and not option("eager") and (on_gpu or option("compile_cpu")),
     )
     steps = {name: partial(run, contender) for name, contender in found.items()}

@@ -11,7 +11,17 @@ from conftest import Compare, Targets
 from expert_workloads import gated_experts
 from loss_workloads import cross_entropy, linear_cross_entropy, linear_log_probs
 from results import TIE
-from row_workloads import add_rms_norm, layer_norm, rms_norm, rms_rotary, rotary_qk
+from row_workloads import (
+    add_layer_norm,
+    add_modulated_norm,
+    add_rms_norm,
+    group_norm,
+    layer_norm,
+    modulated_norm,
+    rms_norm,
+    rms_rotary,
+    rotary_qk,
+)
 from timing import Function, Timer, bandwidth, graph_timer, peak_bytes, set_count, wall_timer
 from workloads import (
     Workload,
@@ -23,6 +33,7 @@ from workloads import (
     gpt_oss_glu,
     linear_geglu,
     lora_linear,
+    mlp,
     welsch_loss,
 )
 
@@ -69,6 +80,18 @@ ROWS: list[tuple[Workload, Targets]] = [
     (rotary_qk(8, 2048, training=True), {}),
     (rms_rotary(4, 2048), {"ceiling": 0.85}),
     (rms_rotary(4, 2048, training=True), {"ceiling": 0.7}),
+    *(
+        (make(*sizes, training=training), {peer: target})
+        for make, sizes, peer, targets in [
+            (add_layer_norm, (32768, 768), "ceiling", (0.92, 0.85)),
+            (modulated_norm, (2, 4096, 3072), "ceiling", (0.85, 0.75)),
+            (add_modulated_norm, (2, 4096, 3072), "ceiling", (0.88, 0.75)),
+            (group_norm, (1, 256, 512), "ceiling", (0.85, 0.75)),
+            (group_norm, (1, 256, 512, True), "ceiling", (0.85, 0.75)),
+            (group_norm, (8, 320, 64, True), "compile", (1.4, 1.8)),
+        ]
+        for training, target in zip((False, True), targets, strict=True)
+    ),
 ]
 
 LINEAR: list[tuple[Workload, Targets]] = [
@@ -84,6 +107,10 @@ LINEAR: list[tuple[Workload, Targets]] = [
     (gated_mlp(16384, 768, 1152), {"compile": 1.15}),
     (gated_mlp(4096, 2048, 16384), {"compile": 1.04}),
     (gated_mlp(8192, 1280, 3420), {"compile": 1.0}),  # Not a multiple of 8.
+    (mlp(32768, 768, 3072), {"compile": 1.2}),
+    (mlp(32768, 768, 3072, training=True), {"compile": 1.15}),
+    (mlp(4096, 3072, 12288), {}),
+    (mlp(4096, 3072, 12288, training=True), {"compile": 1.02}),
 ]
 
 LORA: list[tuple[Workload, Targets]] = [

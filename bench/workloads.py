@@ -28,6 +28,7 @@ class Workload:
     rivals: dict[str, Formula] = field(default_factory=dict)  # For the GPU only.
     weights: list[tuple[int, ...]] = field(default_factory=list)  # The shapes of parameters.
     passes_over_inputs: float = 3  # In training: read, read again, and their gradients written.
+    forward_passes: int = 1  # Over the inputs, without training.
     frozen: int = 0  # How many of the weights, from the first on, get no gradient.
     results: int = 1
     has_ceiling: bool = True  # Whether memory bounds it, and not matrix products.
@@ -55,7 +56,7 @@ class Workload:
             sum(t.nbytes for t in ts) for ts in (tensors, as_tuple(self.ours(*tensors)))
         )
         if not self.training:
-            return read + written
+            return self.forward_passes * read + written
         return int(self.passes_over_inputs * read) + 2 * written
 
     def contenders(self, device: str, compiled: bool = True) -> dict[str, Callable[..., object]]:
@@ -179,6 +180,24 @@ def linear_geglu(rows: int, features: int, width: int, bias: bool = True) -> Wor
         torch.bfloat16,
         rivals={"unfused": lambda *tensors: ops.geglu(F.linear(*tensors))},
         weights=[(2 * width, features), (2 * width,)][: 1 + bias],
+        has_ceiling=False,
+    )
+
+
+def mlp(rows: int, features: int, width: int, training: bool = False) -> Workload:
+    def plain(
+        x: Tensor, weight: Tensor, out_weight: Tensor, bias: Tensor, out_bias: Tensor
+    ) -> Tensor:
+        return F.linear(F.gelu(F.linear(x, weight, bias)), out_weight, out_bias)
+
+    return Workload(
+        f"mlp {_label((rows, features, width))}",
+        lambda x, weight, out_weight, *biases: ops.mlp(x, weight, out_weight, "gelu", *biases),
+        plain,
+        [(rows, features)],
+        torch.bfloat16,
+        training,
+        weights=[(width, features), (features, width), (width,), (features,)],
         has_ceiling=False,
     )
 

@@ -272,6 +272,7 @@ def test_encoder(device, kind):
     config = transformers.AutoConfig.for_model(kind, pad_token_id=0, use_cache=False, **sizes)
     make = transformers.T5EncoderModel if kind == "t5" else transformers.AutoModel.from_config
     model, plain = twins(make(config).to(device).eval())
+    plain(**prompt(device))  # A process's first attention changes the order of the back ends.
     for is_padded in (False, False, True):
         inputs = prompt(device, is_padded=is_padded)
         assert_close(dict(model(**inputs)), dict(plain(**inputs)), rtol=1e-3, atol=1e-3)

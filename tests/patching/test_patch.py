@@ -41,7 +41,7 @@ def x():
 
 
 def test_report(original):
-    report = patch(original.append(Mish()))
+    report = patch(original.append(Mish()), only="gate")
     assert report.patched == ["0", "2"]
     assert str(report).splitlines() == [
         "fused_ops patched 2 modules and skipped 1",

@@ -71,7 +71,7 @@ def test_flux_with_two_weighted_adapters(device):
     ]
     for options in ({}, {"joint_attention_kwargs": {"scale": 0.5}}):
         called, reasons = operators_of_same_step(model.to(device).eval(), *inputs, **options)
-        assert called == {"lora_linear", "rotary"}
+        assert called >= {"lora_linear", "rotary", "add_modulated_norm", "rms_norm"}
         assert not reasons
 
 
@@ -87,7 +87,7 @@ def test_unet_keeps_its_adapted_convolutions():
     model.add_adapter(lora(["to_q", "to_k", "to_v", "proj", "conv1"]))
     inputs = torch.randn(2, 4, 8, 8), torch.tensor([3, 500]), torch.randn(2, 5, 8)
     called, reasons = operators_of_same_step(model, *inputs)
-    assert called == {"lora_linear", "glu"}
+    assert called == {"lora_linear", "glu", "group_norm", "mlp"}
     assert reasons == {"its lora_A or lora_B has a hook, or is no plain nn.Linear"}
     assert all("conv1" in name for name in compare(model, *inputs).reasons)
 

@@ -49,7 +49,7 @@ def test_block(device, name):
         torch.randn(2, 8, 3, 8, dtype=torch.float64, device=device),
     )
     in_training = "linear_glu, gated_mlp in training"
-    assert patch(patched).operators in ({"": operator}, {"": in_training})
+    assert patch(patched, only="gate").operators in ({"": operator}, {"": in_training})
     for form in (patched, pickle.loads(pickle.dumps(patched))):
         assert operators_in_same_call(form, original, x) == {operator}
     patched.compile(fullgraph=True, backend="aot_eager")
@@ -138,9 +138,8 @@ def test_model(device, kind):
         [MODELS[kind][2]] * 2,
         {},
     )
-    others = {"t5": {"rms_norm"}, "modernbert": {"rotary_qk"}, "gemma3_text": NORMED}.get(
-        kind, ROWS
-    )
+    of_encoder = {"rotary_qk", "layer_norm", "add_layer_norm", "linear_act"}
+    others = {"t5": {"rms_norm"}, "modernbert": of_encoder, "gemma3_text": NORMED}.get(kind, ROWS)
     assert operators_in_same_step(patched, original) == {MODELS[kind][2], LOSS, *others}
     for model in (patched, original):
         model.gradient_checkpointing_enable()
@@ -245,7 +244,7 @@ def test_unet(device):
     ).to(device, torch.float64)
     patched = copy.deepcopy(original)
     report = patch(patched)
-    assert (len(report.patched), report.skipped) == (4, {})
+    assert ({each.kind for each in report.fusions}, report.skipped) == ({"gate", "norm", "mlp"}, {})
     x, text = (
         torch.randn(s, dtype=torch.float64, device=device) for s in [(1, 4, 8, 8), (1, 3, 16)]
     )

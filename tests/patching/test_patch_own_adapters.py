@@ -155,7 +155,7 @@ def test_found(device, layer):
 )
 def test_left_alone(layer):
     patched, original, report = twins(layer())
-    assert not operators_of_same_step(patched, original, torch.randn(5, 16))
+    assert {*operators_of_same_step(patched, original, torch.randn(5, 16))} <= {"mlp"}
     assert "lora" in [each.kind for each in report.refusals]
 
 

@@ -63,7 +63,9 @@ def step(model):
 def assert_fused(original, **options):
     logits, expected, _ = step(original)
     for keep_logits, operator in [(True, "cross_entropy"), (False, "linear_cross_entropy")]:
-        report = patch(model := copy.deepcopy(original), keep_logits=keep_logits, **options)
+        report = patch(
+            model := copy.deepcopy(original), only="loss", keep_logits=keep_logits, **options
+        )
         assert ([*report.operators.values()], report.refusals) == ([operator], [])
         for form in (model, pickle.loads(pickle.dumps(model))):
             *actual, operators = step(form)

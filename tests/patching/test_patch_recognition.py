@@ -99,6 +99,7 @@ def writes_gate_between(s, x):
 GATED = {
     "llama": (lambda s, x: s.out(s.act(s.a(x)) * s.b(x)), {}, "gated_mlp"),
     "value_first": (lambda s, x: s.out(s.b(x) * F.relu(s.a(x))), {}, "gated_mlp"),
+    "squared": (lambda s, x: F.relu(s.a(x)).square() * s.b(x), {}, "linear_act_mul"),
     "written_out": (lambda s, x: written_out(s.a(x)) * s.b(x), {}, "linear_act_mul"),
     "in_place": (lambda s, x: s.act(s.a(x)) * s.b(x), {"act": nn.SiLU(True)}, "linear_act_mul"),
     "nested": (lambda s, x: s.act(s.a(x)) * s.b(x), {"act": nn.GELU("tanh")}, "linear_act_mul"),
@@ -137,7 +138,7 @@ def test_gated_block(name):
     forward, attributes, operator = GATED[name]
     original = block(forward, **attributes)
     patched = copy.deepcopy(original)
-    assert patch(patched).operators == {"": operator}
+    assert patch(patched, only="gate").operators == {"": operator}
     assert operators_in_same_call(patched, original) == {operator}
 
 
@@ -209,7 +210,7 @@ LOOK_ALIKES = {
     "intercepted": gated_by(Intercepted()),
     "learned": gated_by(Learned()),
     "straight_through": gated_by(StraightThrough()),
-    "squared": (lambda s, x: F.relu(s.a(x)).square() * s.b(x), {}),
+    "cubed": (lambda s, x: F.relu(s.a(x)).pow(3) * s.b(x), {}),
     "clamped_after": (lambda s, x: s.act(s.a(x)).clamp(max=1e6) * s.b(x), {}),
     "mask": (lambda s, x: x * s.out(s.a(x)).sigmoid(), {}),
     "differs_by_device": (differs_by_device, {}),
@@ -225,8 +226,8 @@ def test_look_alike_is_skipped(name):
     original = block(forward, **attributes)
     patched = copy.deepcopy(original)
     report = patch(patched)
-    assert (report.patched, list(report.skipped)) == ([], [""])
-    assert operators_in_same_call(patched, original) == set()
+    assert ({each.kind for each in report.fusions} - {"mlp"}, [*report.skipped]) == (set(), [""])
+    assert operators_in_same_call(patched, original) <= {"linear_act"}
 
 
 @pytest.mark.parametrize(
@@ -248,7 +249,7 @@ def test_code_around_the_gate_stays_as_it_is(forward):
 
 def test_dropout_inside_the_activation():
     patch(patched := copy.deepcopy(original := block(act=nn.Sequential(nn.SiLU(), nn.Dropout()))))
-    assert not operators_in_same_call(patched, original)
+    assert operators_in_same_call(patched, original) == {"linear_act"}
     assert operators_in_same_call(patched.eval(), original.eval()) == {"gated_mlp"}
 
 

@@ -90,8 +90,7 @@ def test_diffusion_transformers():
     with torch.device("meta"):
         wan = diffusers.WanTransformer3DModel(num_layers=1)
         flux = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1)
-    assert "transformer_wan.py:" in patch(wan).skipped["blocks.0.attn1"]
-    assert "apply_rotary_emb(" in patch(wan).skipped["blocks.0.attn1"]
+    assert (patch(wan).operators["blocks.0.attn1"], patch(wan).skipped) == ("rms_norm, rotary", {})
     assert len(patch(flux).skipped) <= 2
 
 

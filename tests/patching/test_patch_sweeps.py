@@ -1,4 +1,7 @@
-"""patch() on all of transformers. Each sweep also asserts that no result changes."""
+"""patch() on whole libraries. Each sweep also asserts that no result changes.
+
+The slowest take a sample here. Run their files in tests/support/ for all models.
+"""
 
 import pytest
 
@@ -30,7 +33,7 @@ def test_every_norm_and_rotary_function_of_transformers():
 def test_every_language_model_of_transformers(kind):
     from transformers_losses import sweep
 
-    fused, others, unbuilt = sweep(kind)
+    fused, others, unbuilt = sweep(kind, every=3)
     built = len(fused) + sum(map(len, others.values()))
     assert len(fused) >= 0.8 * built
     assert built > len(unbuilt)
@@ -53,7 +56,7 @@ def test_language_models_generate_the_same_with_graphs(device):
 
 
 @pytest.mark.parametrize(
-    ("library", "every"), [("transformers", 60), ("diffusers", 6), ("timm", 5)]
+    ("library", "every"), [("transformers", 120), ("diffusers", 14), ("timm", 10)]
 )
 def test_no_model_makes_patch_raise(library, every):
     from every_model import sweep
@@ -61,3 +64,13 @@ def test_no_model_makes_patch_raise(library, every):
     pytest.importorskip(library)
     reports = sweep(library, every).values()
     assert sum(map(bool, reports)) > 0.7 * len(reports)
+
+
+@pytest.mark.parametrize(
+    ("library", "part"), [("diffusers", slice(13, None, 45)), ("timm", slice(2, None, 25))]
+)
+def test_vision_models_give_the_same(library, part):
+    from vision_models import sweep
+
+    pytest.importorskip(library)
+    assert len(sweep(library, part)["fused"]) >= 2

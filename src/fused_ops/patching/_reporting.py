@@ -51,8 +51,10 @@ def _fusions(
     operators, current = inlined | found.operators, inlined | found.current
     if outer and peft.adapts_parameters(modules.get(outer[-1][0])):
         current.pop("experts", None)
-    larger = next(filter(None, (owner.absorbed.get(own) for owner, own in owners)), None)
     for kind in filter(operators.__contains__, patches[name].options.kinds):
+        larger = next(
+            filter(None, (owner.absorbed.get((own, kind)) for owner, own in owners)), None
+        )
         if not (kind == "gate" and "experts" in current):  # That operator has the gate inside it.
             running = larger or ", ".join(current.get(kind, ())) or None
             yield Fusion(kind, name, running, larger or ", ".join(operators[kind]))

@@ -65,6 +65,13 @@ def applied(function: Callable[..., Any], *args: Any) -> Step:
     return Step("new", Form.FUNCTION, function, args)
 
 
+def after_moves(moves: Sequence[Step], x: Step) -> Step:
+    """New steps that do to `x` what these views, from the last to the first, did to another."""
+    for move in reversed(moves):
+        x = replace(move, operation="new", args=(x, *move.args[1:]))
+    return x
+
+
 def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
 

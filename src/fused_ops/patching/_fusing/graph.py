@@ -11,6 +11,7 @@ from fused_ops.patching._tracing.steps import (
     ADAPTED,
     ALLOCATING,
     CASTS,
+    DROPPED,
     PURE,
     VIEWS,
     Form,
@@ -28,15 +29,15 @@ def measures_for(steps: Collection[Step], stops: Collection[Step] = ()) -> list[
     return upstream((each for step in steps for each in measures(step)), stops, measures)
 
 
-def adapted_calls(nodes: Sequence[Node]) -> list[Step]:
-    """In the order in which they run."""
-    parts = (adapted_calls(n.fallback) if isinstance(n, Fused) else [n] for n in nodes)
-    return [step for part in parts for step in part if step.operation == ADAPTED]
+def adapted_calls(nodes: Sequence[Node], *others: str) -> list[Step]:
+    """In the order in which they run, along with the steps of those other operations."""
+    parts = (adapted_calls(n.fallback, *others) if isinstance(n, Fused) else [n] for n in nodes)
+    return [step for part in parts for step in part if step.operation in (ADAPTED, *others)]
 
 
 def _may_alias(step: Step) -> bool:
     is_passing = step.operation in PURE and step.operation not in ALLOCATING
-    return (is_passing or step.operation == "snapshot") and not step.is_measure
+    return (is_passing or step.operation in ("snapshot", DROPPED)) and not step.is_measure
 
 
 class Graph:
@@ -58,6 +59,27 @@ class Graph:
     @property
     def fusions(self) -> list[Fused]:
         return [node for node in self.nodes if isinstance(node, Fused)]
+
+    def steps(self) -> list[Step]:
+        """Those that no fusion has taken, from the last."""
+        return [node for node in reversed(self.nodes) if isinstance(node, Step)]
+
+    def casts_of(self, step: Step) -> list[Step]:
+        """The casts that follow each other from a step, from the last, and then that step."""
+        casts = (user for user in self.users[step] if user.is_cast and user.args[0] is step)
+        return [*(each for cast in casts for each in self.casts_of(cast)), step]
+
+    def before_own_casts(self, step: Step) -> Step:
+        """Goes back through the casts that only one step uses."""
+        while step.is_cast and step not in self.live:
+            if sum(step in user.values() for user in self.users[step]) > 1 or self.escapes(step):
+                break
+            step = step.args[0]
+        return step
+
+    def users_after_casts(self, step: Step) -> list[tuple[Step, Step]]:
+        """The step or one of its casts, with each user of that."""
+        return [(each, user) for each in self.casts_of(step) for user in self.users[each]]
 
     def match_for(self, step: Any, operator: str) -> Match | None:
         """That of the node which gives this step, if it runs the operator."""
@@ -113,7 +135,8 @@ class Graph:
                 is_delayed = not delayed.isdisjoint(node.operands())
                 (after if is_delayed else before).append(node)
                 delayed.update(results_of(node) if is_delayed else ())
-        if adapted_calls([*before, *nodes, *after]) != adapted_calls(self.nodes[: last + 1]):
+        orders = [*before, *nodes, *after], self.nodes[: last + 1]
+        if adapted_calls(orders[0], DROPPED) != adapted_calls(orders[1], DROPPED):
             return False
         steps = upstream(match.results, (), lambda s: [o for o in s.operands() if o in covered])
         # Of the steps in a fused node, only the results have a value.

@@ -33,6 +33,10 @@ class Match:
     """What the planner must check besides the arguments."""
     label: str = ""
     """For the report, if that is not the operator's name."""
+    is_own: bool | None = None
+    """Whether it alone is a reason to rewrite a method. By default, see `Fused.is_own`."""
+    is_worthwhile: Callable[..., bool] | None = None
+    """For a rehearsed call. It gets the inputs, once for each kind of call."""
 
     @property
     def ends(self) -> list[Step]:
@@ -75,6 +79,8 @@ class Fused:
     @property
     def is_own(self) -> bool:
         """Whether it belongs to the traced method, and does not lie inside one call of a child."""
+        if self.match.is_own is not None:
+            return self.match.is_own and len(self.callers) <= 1
         calls = {(step.instruction, *step.callers[:1]) for step in self.steps}
         return len(calls) > 1 or not self.steps[0].callers
 

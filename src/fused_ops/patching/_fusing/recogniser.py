@@ -53,7 +53,7 @@ def _is_understood(graph: Graph, pattern: Pattern, step: Step) -> bool:
     if step.is_measure or not pattern.understands(step) or step not in graph.nodes:
         return False
     others = [each for each in step.operands() if not each.is_measure]
-    has_only_tensors = step.operation == "type_as" or others == step.values()
+    has_only_tensors = step.operation in ("type_as", "interleaved") or others == step.values()
     return has_only_tensors and all(m.stretch[0] == step.stretch[0] for m in measures_for([step]))
 
 

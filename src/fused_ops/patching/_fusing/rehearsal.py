@@ -8,12 +8,11 @@ Each kind of call is tried once, on the CPU.
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from operator import attrgetter, methodcaller
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch import Tensor
 
 from fused_ops._dispatch.checks import widened
 from fused_ops._dispatch.operator import OPERATORS, Call, Operator, as_tuple
@@ -21,14 +20,11 @@ from fused_ops._dispatch.registration import AUTOGRADS
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.torch_private import is_any_autocast_enabled, is_ordinary_call
 from fused_ops.patching._fusing import probes
+from fused_ops.patching._fusing.choices import remembered
 from fused_ops.patching._fusing.formula import Formula, formula_of, through, without_casts
 from fused_ops.patching._fusing.match import Fused, Plan
 from fused_ops.patching._fusing.probes import Miniature, layout_of, miniatures_of, saved_tensors
 from fused_ops.patching._tracing.steps import WIDENED, Step
-
-_TRAITS = attrgetter("__class__", "dtype", "shape", "device", "layout", "requires_grad")
-_STRIDES = Tensor.stride
-_MOST_CALLS = 1024
 
 
 class _Rehearsal(NamedTuple):
@@ -38,6 +34,8 @@ class _Rehearsal(NamedTuple):
     exact: Formula
     as_written: Formula
     under_autocast: Formula
+    under_cuda_autocast: Formula
+    """With only what it is sure to widen."""
     exposed_inputs: tuple[bool, ...]
     exposed_results: tuple[bool, ...]
 
@@ -51,41 +49,24 @@ def rehearsed(fused: Fused) -> Plan:
         formula_of(inputs, match.results, without_casts),
         formula_of(inputs, match.results),
         formula_of(inputs, match.results, _as_autocast_may),
+        formula_of(inputs, match.results, _as_cuda_autocast_does),
         tuple(step in fused.exposed for step in inputs),
         tuple(step in fused.exposed for step in match.results),
     )
-    return Plan(_chooser(rehearsal), inputs, inputs)
+    return Plan(
+        remembered(functools.partial(_call_for, rehearsal, match.is_worthwhile)), inputs, inputs
+    )
 
 
-def _chooser(rehearsal: _Rehearsal) -> Callable[..., Call | None]:
-    known: dict[Any, tuple[Any, Any, Call | None]] = {}
-    latest: tuple[Any, Any, Call | None] = None, None, None
-
-    def choose(*tensors: Tensor) -> Call | None:
-        nonlocal latest
-        if is_compiling():
-            return None
-        state = is_ordinary_call(), is_any_autocast_enabled(), is_grad_enabled()
-        if not state[0] and (private.tracing_state() or private.in_func_transform()):
-            return None
-        # Reading the tensors' traits would take as long as the operator's whole call.
-        latest_state, are_alike, call = latest
-        if state == latest_state and are_alike(*tensors):
-            return call
-        try:
-            found = known.get(key := (*state, *map(_TRAITS, tensors), *map(_STRIDES, tensors)))
-        except (AttributeError, RuntimeError, TypeError):  # One of them is no plain tensor.
-            return None
-        if not found:
-            if len(known) >= _MOST_CALLS:
-                known.clear()
-            small = miniatures_of(tensors)
-            call = _rehearse(rehearsal, small, *state[:2]) if small else None
-            found = known[key] = state, call and private.likeness_test(*tensors), call
-        latest = found if found[2] else latest
-        return found[2]
-
-    return choose
+def _call_for(
+    rehearsal: _Rehearsal, is_worthwhile: Callable[..., bool] | None, *tensors: Any
+) -> Call | None:
+    small = miniatures_of(tensors)
+    if not small or (is_worthwhile and not is_worthwhile(*tensors)):
+        return None
+    if tensors[0].is_cuda and torch.is_autocast_enabled("cuda"):
+        rehearsal = rehearsal._replace(as_written=rehearsal.under_cuda_autocast)
+    return _rehearse(rehearsal, small, is_ordinary_call(), is_any_autocast_enabled())
 
 
 def _on_widened(function: Call, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +76,10 @@ def _on_widened(function: Call, *args: Any, **kwargs: Any) -> Any:
 def _as_autocast_may(step: Step) -> Step:
     """Devices differ in what autocast widens, so the rehearsal tries both extremes."""
     return through(step, _on_widened) if step.operation in WIDENED and not step.is_measure else step
+
+
+def _as_cuda_autocast_does(step: Step) -> Step:
+    return through(step, _on_widened) if step.operation == "layer_norm" else step
 
 
 @functools.lru_cache(maxsize=4096)
@@ -127,10 +112,14 @@ def _adapted(
         expected = rehearsal.as_written.function(*tensors)
     exposed = {*map(_memory, itertools.compress(tensors, rehearsal.exposed_inputs))}
     writable = exposed - {*map(_memory, saved)}
+    are_kept = [_memory(each) in map(_memory, saved) for each in expected]
     if autocasts:
         with saved_tensors() as saved:
             widest = rehearsal.under_autocast.function(*tensors)
         writable |= exposed - {*map(_memory, saved)}
+        are_kept = [
+            k and _memory(w) in map(_memory, saved) for k, w in zip(are_kept, widest, strict=True)
+        ]
         if [each.dtype for each in widest] != [each.dtype for each in expected]:
             return None
 
@@ -158,7 +147,7 @@ def _adapted(
             after[index] = functools.partial(_contiguous, dtype=wanted.dtype)
         elif got.dtype != wanted.dtype:
             after[index] = methodcaller("to", wanted.dtype)
-        elif is_trained and rehearsal.exposed_results[index]:
+        elif is_trained and rehearsal.exposed_results[index] and not are_kept[index]:
             is_saved = index >= len(expected) - len(operator.saved_results)
             after.update({index: Tensor.clone} if is_saved else {})
     return _around(functools.partial(ours, _around(call, before, {})), {}, after)

@@ -93,7 +93,7 @@ def resembles(module: nn.Module, forward: Any, kind: str, head: str | None = Non
     names = _names_in(forward)
     if kind in ("gate", "experts") and hasattr(type(module), "_apply_gate"):
         return getattr(module, "has_gate", True)
-    if kind == "experts" or not _is_written(forward):
+    if kind in ("experts", "mlp") or not _is_written(forward):
         return False
     if kind == "norm":
         is_named = "RMS" in type(module).__name__ or {"rsqrt", "mean"}.issubset(names)

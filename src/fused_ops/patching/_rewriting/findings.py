@@ -11,7 +11,7 @@ from fused_ops.patching._syntax.cutting import assigned_name
 from fused_ops.patching._syntax.errors import Line
 from fused_ops.patching._tracing.steps import Step
 
-KINDS = ("gate", "norm", "rotary", "loss", "experts", "lora")
+KINDS = ("gate", "norm", "rotary", "loss", "experts", "lora", "mlp")
 NOTHING_FOUND = {
     "gate": "it has no gate that fused_ops can compute",
     "norm": "it has no norm that fused_ops can compute",
@@ -40,8 +40,8 @@ class Findings:
     """By kind: what runs while nothing is attached to the module."""
     current: dict[str, list[str]] = field(default_factory=dict)
     """By kind: what runs with the adapters and hooks that it has now."""
-    absorbed: dict[str, str] = field(default_factory=dict)
-    """By the name of a child: the operator that now does its work, along with other work."""
+    absorbed: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By a child's name and a kind: the operator that now does that work, along with other work."""
     inlined: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """By the name of a child, then by kind: the operators that run inside its inlined code."""
     places: dict[str, tuple[Line, str | None]] = field(default_factory=dict)
@@ -56,15 +56,22 @@ class Findings:
 
     def add(self, node: Fused, is_first: bool, is_current: bool) -> None:
         label = node.match.label or node.match.operator
-        if node.is_own:
+        if node.is_own or not node.callers:
             lists = [(self.operators, is_first), (self.current, is_current)]
         else:
             lists = [(self.inlined.setdefault(self._name_of(node.callers[-1]), {}), is_current)]
         for found, counts in lists:
             if counts and label not in found.setdefault(node.kind, []):
                 found[node.kind].append(label)
-        for child in {each for step in node.steps for each in step.callers} if is_current else ():
-            self.absorbed[self._name_of(child)] = label
+        for step in node.steps if is_current else ():
+            # A child further out may hold other fusions, of other kinds.
+            for child in (each for each in step.callers if each not in node.callers[:-1]):
+                for kind in (
+                    KINDS
+                    if child is step.callers[-1] and child not in node.callers
+                    else [node.kind]
+                ):
+                    self.absorbed[self._name_of(child), kind] = label
 
     def _name_of(self, child: Step) -> str:
         return self.children.get(id(child.example), "")

@@ -10,10 +10,18 @@ from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 from fused_ops._runtime.decisions import decider
 from fused_ops._runtime.overrides import is_overridden, runs_eagerly
 from fused_ops.patching._fusing.match import Fused
-from fused_ops.patching._integrations import head_layers, hub_kernels, sharding, transformers_loss
+from fused_ops.patching._integrations import (
+    head_layers,
+    hub_kernels,
+    sharding,
+    transformers_conv1d,
+    transformers_loss,
+)
 from fused_ops.patching._rewriting import spans
 from fused_ops.patching._rewriting.expectations import may_hold_a_pattern
 from fused_ops.patching._rewriting.findings import Findings
@@ -33,6 +41,7 @@ INTEGRATIONS = Integrations(
     callees=[hub_kernels.callee, transformers_loss.callee],
     getters=[transformers_loss.getter],
     children=[head_layers.child],
+    layers=[transformers_conv1d.child],
     is_plain_without_parameters=sharding.is_plain,
 )
 _DEEPEST = 3  # Of helpers that call helpers.
@@ -123,7 +132,8 @@ class FunctionRewriter:
     def _instructions(self, instructions: Sequence[ast.stmt], place: _Place) -> list[ast.stmt]:
         tracer, ends = self._traced(instructions, place), {}
         if place.distrusted is not None:
-            ends = spans.find(spans.fused_graph(tracer, place.uses, self._kinds), instructions)
+            graph = spans.fused_graph(tracer, place.uses, self._kinds)
+            ends = spans.find(graph, instructions, tracer.failures)
         if place.is_first:
             self._findings.note(self._function, instructions, tracer.failures)
         uses = uses_after_each(instructions, place.uses, place.always)
@@ -259,16 +269,22 @@ def _unassigned(variables: Collection[str], statements: Sequence[ast.stmt]) -> s
     return {*variables} - {name.id for each in statements for name in names_in(each, ast.Store)}
 
 
+def _is_layer(module: Any) -> bool:
+    """A linear layer or a convolution, which is what adapters and layerwise casting wrap."""
+    is_convolution = isinstance(module, nn.Conv2d) or transformers_conv1d.is_conv1d(module)
+    return is_convolution or hasattr(module, "in_features")
+
+
 def _with_less_trust(place: _Place, fusions: Sequence[Fused], inlined: Sequence[Any]) -> _Place:
     """For the code that runs if a span's guards fail. The likeliest causes are given up first."""
     if any(node.match.operator == "linear_cross_entropy" for node in fusions):
         return replace(place, dropping=None)
-    whole = [node for node in fusions if node.match.operator in ("gated_mlp", "packed_mlp")]
+    whole = [node for node in fusions if node.match.operator in ("gated_mlp", "packed_mlp", "mlp")]
     outputs = [layer.example for node in whole for layer in node.match.results[0].callers[-1:]]
-    layers = [each for each in inlined if hasattr(each, "in_features")]
+    layers = [each for each in inlined if _is_layer(each)]
     guesses = [each for each in (DROPOUT, OMITTED) if each in inlined]
     adapters = (guesses or [ADAPTERS]) if ADAPTERS in inlined else []
-    for group in (adapters, [*outputs, *guesses], layers, inlined):
+    for group in (adapters, guesses, outputs, layers, inlined):
         if group and place.distrusted is not None:
             return replace(place, distrusted=place.distrusted | {*map(id, group)})
     return replace(place, distrusted=None)

@@ -11,7 +11,7 @@ from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Fused, Node
 from fused_ops.patching._fusing.rehearsal import rehearsed
 from fused_ops.patching._rules import fuse
-from fused_ops.patching._syntax.cutting import joined
+from fused_ops.patching._syntax.cutting import joined, names_in
 from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses
 from fused_ops.patching._tracing.interpreter import RESULT
@@ -29,20 +29,32 @@ def fused_graph(tracer: Tracer, uses: Uses, kinds: Collection[str]) -> Graph:
     return graph
 
 
-def find(graph: Graph, instructions: Sequence[ast.stmt]) -> dict[int, int]:
-    """The start of each, and its end. A fusion inside one compound statement is found there."""
+def find(graph: Graph, instructions: Sequence[ast.stmt], unsure: Collection[int]) -> dict[int, int]:
+    """The start of each, and its end. A fusion inside one compound statement is found there.
+
+    The `unsure` instructions rest on a guess, so no span takes one in without need.
+    """
     ranges, nodes = [], [node for node in graph.fusions if node.is_own]
     if nodes:  # Code that is rewritten anyway also saves the calls of its children with a fusion.
-        nodes += [node for node in graph.fusions if len(node.callers) == 1]
+        nodes += [node for node in graph.fusions if len(node.callers) <= 1 and not node.is_own]
     for node in nodes:
         indices, first = {step.instruction for step in node.steps}, node.inputs[0]
         if len(indices) == 1 and isinstance(instructions[min(indices)], ast.If):
+            continue
+        # In a list of layers, a gate's own layer runs it with less work for the host.
+        if isinstance(instructions[max(indices)], ast.For) and node.kind == "gate":
             continue
         # A span that also makes the operator's input can tell that nothing else has that tensor.
         origin = graph.origin(first)
         if graph.is_private(first) and origin.stretch == node.steps[-1].stretch:
             is_layer = origin.operation in ("linear", "head", ADAPTED)
-            indices.update([origin.instruction] if is_layer else [])
+            indices.update(
+                [origin.instruction] if is_layer and origin.instruction not in unsure else []
+            )
+        # The trace knows a nested function only if the span defines it.
+        for index, each in enumerate(instructions[: min(indices)]):
+            read = (name.id for i in indices for name in names_in(instructions[i]))
+            indices |= {index} if isinstance(each, ast.FunctionDef) and each.name in read else set()
         ranges.append((min(indices), max(indices) + 1))
     spans: dict[int, int] = {}
     for start, end in sorted(ranges):
@@ -56,6 +68,12 @@ class SpanWriter(Writer):
         super().__init__(tracer.trace.names)
         self._tracer = tracer
         self._inlined = {child for step in tracer.trace.steps for child in step.callers}
+        lists = (child.args[0] for child in self._inlined if child.form == Form.ATTRIBUTE)
+        self._inlined |= {
+            each
+            for each in lists
+            if type(each.example) is nn.ModuleList and each.form == Form.ATTRIBUTE
+        }
 
     def expression(self, step: Step) -> str:
         """A guard has found each inlined child, by a quicker way than `Module.__getattr__`."""

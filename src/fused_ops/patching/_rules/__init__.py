@@ -6,13 +6,34 @@ from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._fusing.recogniser import matches
 from fused_ops.patching._integrations.peft import snapshot
-from fused_ops.patching._rules import adapters, gates, losses, norms, rotations
+from fused_ops.patching._rules import (
+    activations,
+    adapters,
+    convolutions,
+    gates,
+    losses,
+    modulation,
+    norms,
+    rotations,
+)
 
 Rule = Callable[[Graph, Match], Iterable[Match]]
 
 # Each rule is tried on every node of the operator beside it, and those before it go first.
+_MODULATING: list[tuple[str, Rule]] = [
+    ("layer_norm", modulation.modulated_norm),
+    ("rms_norm", modulation.modulated_norm),
+]
 RULES: list[tuple[str, Rule]] = [
+    ("modulated_norm", modulation.add_modulated_norm),
+    ("layer_norm", modulation.add_modulated_norm),
+    ("rms_norm", modulation.add_modulated_norm),
+    ("layer_norm", norms.add_layer_norm),
     ("rms_norm", norms.add_rms_norm),
+    ("group_norm", convolutions.stage),
+    (convolutions.CHAIN, convolutions.joined_stages),
+    (convolutions.CHAIN, convolutions.residual),
+    ("linear_act", activations.mlp),
     ("rotary", rotations.partial_rotary),
     ("rotary", rotations.rms_rotary),
     ("rotary", rotations.rotary_qk),
@@ -35,9 +56,34 @@ def fuse(graph: Graph, kinds: Collection[str], drops_logits: bool) -> None:
                 graph.fuse(pattern.kind, match, snapshot)
     for match in losses.cross_entropy(graph) if "loss" in kinds else ():
         graph.fuse("loss", match)
-    for operator, rule in [*RULES, _DROPPING] if drops_logits else RULES:
+    for found in matches(graph, activations.PATTERN):
+        layer, _, activation, *_ = found.arguments
+        if "mlp" in kinds:
+            _fuse_each(graph, "mlp", activations.linear_act(found))
+        if "norm" in kinds:
+            _fuse_each(graph, "norm", convolutions.group_norm(layer, activation, found.results[0]))
+    if "norm" in kinds:
+        for step in graph.steps():
+            _fuse_each(graph, "norm", convolutions.group_norm(step, None, step))
+        _fuse_each(graph, "norm", convolutions.upsampled(graph))
+        _fuse_each(graph, "norm", norms.of_torch(graph))
+        # A modulation looks like a gated residual too, so it comes first.
+        _apply(graph, _MODULATING)
+        _fuse_each(graph, "norm", modulation.gated_adds(graph))
+    _apply(graph, [*RULES, _DROPPING] if drops_logits else RULES)
+    for match in adapters.shared_inputs(graph):
+        graph.fuse("lora", match)
+
+
+def _fuse_each(graph: Graph, kind: str, found: Iterable[Match]) -> None:
+    """Of several matches for the same steps, the first that the graph takes stays."""
+    for match in found:
+        if all(result in graph.nodes for result in match.results):
+            graph.fuse(kind, match)
+
+
+def _apply(graph: Graph, rules: Iterable[tuple[str, Rule]]) -> None:
+    for operator, rule in rules:
         for node in graph.fusions:
             if node.match.operator == operator and node in graph.nodes:
                 any(graph.fuse(node.kind, match) for match in rule(graph, node.match))
-    for match in adapters.shared_inputs(graph):
-        graph.fuse("lora", match)

@@ -102,7 +102,7 @@ def planner(fused: Fused) -> Plan:
         exposed = [step in fused.exposed for step in match.arguments[:count]]
         call = _saving_copies(call, exposed, _saves_inputs(fused))
     else:
-        call = _saving_as_linear_does(call)
+        call = saving_as_linear_does(call)
     autocast_may_widen = any(step.operation in WIDENED for step in fused.steps)
 
     def choose(first: Any, *others: Any) -> Call | None:
@@ -135,7 +135,7 @@ def _saving_copies(call: Call, exposed: Sequence[bool], eager_saves: bool) -> Ca
     return run if any(exposed) else call
 
 
-def _saving_as_linear_does(call: Call) -> Call:
+def saving_as_linear_does(call: Call) -> Call:
     """`F.linear` may save a copy of a strided input, and then the model may overwrite it."""
 
     def run(x: Tensor, *others: Any) -> Any:

@@ -87,7 +87,7 @@ def linear_parts(step: Step) -> tuple[Any, Any, Any] | None:
     return (named["input"], named["weight"], named.get("bias")) if is_linear else None
 
 
-def _output_layers(graph: Graph, product: Match) -> Iterator[tuple[Step, Any, Any]]:
+def output_layers(graph: Graph, product: Match) -> Iterator[tuple[Step, Any, Any]]:
     for user in graph.users[product.results[0]]:
         if (layer := linear_parts(user)) and layer[0] in product.results:
             yield user, *layer[1:]
@@ -117,7 +117,7 @@ def linear_glu(graph: Graph, product: Match) -> Iterator[Match]:
 
 def gated_mlp(graph: Graph, product: Match) -> Iterator[Match]:
     x, gate_weight, value_weight, *biases, activation = product.arguments
-    for result, weight, bias in _output_layers(graph, product):
+    for result, weight, bias in output_layers(graph, product):
         arguments = x, gate_weight, value_weight, weight, activation, *biases, bias
         yield Match("gated_mlp", arguments, (result,), planner=planner)
 
@@ -125,7 +125,7 @@ def gated_mlp(graph: Graph, product: Match) -> Iterator[Match]:
 def packed_gated_mlp(graph: Graph, product: Match) -> Iterator[Match]:
     """It does not keep the product for the backward, but costs the host more than `linear_glu`."""
     *layer, activation, gate = product.arguments
-    for result, *output in _output_layers(graph, product) if gate != "even" else ():
+    for result, *output in output_layers(graph, product) if gate != "even" else ():
         for module in result.callers[-1:]:
             # The grad mode would not do: it differs between torch.jit.trace and its check.
             arguments = *layer, activation, gate, *output, module

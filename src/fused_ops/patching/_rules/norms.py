@@ -1,11 +1,8 @@
-"""RMS and layer norms over the last dimension, with their casts and parameters.
-
-PyTorch's own modules stay. They are one call with a C++ backward, so a model that waits for
-the host would lose more than our kernels gain.
-"""
+"""RMS and layer norms over the last dimension, with their casts and parameters."""
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -13,7 +10,10 @@ from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._fusing.probes import probe
 from fused_ops.patching._fusing.recogniser import Pattern, Probes
-from fused_ops.patching._tracing.steps import ARITHMETIC, REDUCTIONS, Step
+from fused_ops.patching._tracing.steps import ARITHMETIC, REDUCTIONS, Step, before_casts
+
+SMALLEST_TRAINED = 2**22
+"""Below so many elements on a GPU, our autograd node costs the host more than our kernels gain."""
 
 
 def _understands(step: Step) -> bool:
@@ -51,7 +51,45 @@ def _candidates(result: Step, inputs: Sequence[Step], numbers: Sequence[float]) 
 PATTERN = Pattern("norm", 3, _understands, _is_plausible, _probes, _candidates)
 
 
+def terms_of(step: Step, operation: str) -> Sequence[Step]:
+    """Both operands of a plain sum or product of two tensors. Else none."""
+    is_plain = step.operation == operation and len(step.values()) == 2 == len(step.args)
+    return step.args if is_plain and not step.kwargs else ()
+
+
+def _is_worth_a_node(x: torch.Tensor, *parameters: torch.Tensor) -> bool:
+    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters))
+    return not (x.is_cuda and is_trained and x.numel() < SMALLEST_TRAINED)
+
+
+def of_torch(graph: Graph) -> Iterator[Match]:
+    """PyTorch's own functions. Its layer norm is fast enough that no method is rewritten for it."""
+    for step in graph.steps():
+        is_layer = step.operation == "layer_norm"
+        if not is_layer and step.operation != "rms_norm":
+            continue
+        named = step.named("input", "normalized_shape", "weight", *["bias"] * is_layer, "eps")
+        weight, bias = (before_casts(named.get(name)) for name in ("weight", "bias"))
+        shape = named["normalized_shape"]
+        eps: Any = named.get("eps", 1e-5 if is_layer else None)
+        if type(eps) not in (int, float) or (type(shape) in (tuple, list) and len(shape) != 1):
+            continue
+        others = (bias, float(eps)) if is_layer else (float(eps), 0.0, None)
+        for source in dict.fromkeys([graph.before_own_casts(named["input"]), named["input"]]):
+            for result in graph.casts_of(step):
+                is_bare = result is step and source is named["input"]
+                options: Any = {"is_own": not is_layer, "is_worthwhile": _is_worth_a_node}
+                arguments = source, weight, *others
+                yield Match(step.operation, arguments, (result,), **options if is_bare else {})
+
+
 def add_rms_norm(graph: Graph, norm: Match) -> Iterator[Match]:
     total, weight, eps, offset, _ = norm.arguments
-    if total.operation == "add" and len(total.values()) == 2 and not total.kwargs:
-        yield Match("add_rms_norm", (*total.args, weight, eps, offset), (*norm.results, total))
+    if terms := terms_of(total, "add"):
+        yield Match("add_rms_norm", (*terms, weight, eps, offset), (*norm.results, total))
+
+
+def add_layer_norm(graph: Graph, norm: Match) -> Iterator[Match]:
+    total, *others = norm.arguments
+    if terms := terms_of(total, "add"):
+        yield Match("add_layer_norm", (*terms, *others), (*norm.results, total))

@@ -1,6 +1,5 @@
 """Rotary embeddings: `x * cos + turn(x) * sin`, however the pairs are taken apart and joined."""
 
-import dataclasses
 import functools
 import itertools
 import operator
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fused_ops._dispatch.operator import map_results
-from fused_ops.patching._fusing.formula import applied
+from fused_ops.patching._fusing.formula import after_moves, applied
 from fused_ops.patching._fusing.graph import Graph, measures_for
 from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._fusing.probes import probe
@@ -107,12 +106,6 @@ def partial_rotary(graph: Graph, rotation: Match) -> Iterator[Match]:
                 yield Match("rotary", (x, *others, applied(_width, x, end)), (join,))
 
 
-def _after(moves: Sequence[Step], x: Step) -> Step:
-    for move in reversed(moves):
-        x = dataclasses.replace(move, operation="new", args=(x, *move.args[1:]))
-    return x
-
-
 def rms_rotary(graph: Graph, rotation: Match) -> Iterator[Match]:
     """Attention layers transpose between the two, which may as well come first."""
     x, cos, sin, pairs, width = rotation.arguments
@@ -122,7 +115,7 @@ def rms_rotary(graph: Graph, rotation: Match) -> Iterator[Match]:
     if norm := graph.match_for(x, "rms_norm"):
         x, weight, eps, offset, _ = norm.arguments
         width = width and applied(_width, x, width.args[1])
-        arguments = _after(moves, x), weight, cos, sin, eps, offset, pairs, width
+        arguments = after_moves(moves, x), weight, cos, sin, eps, offset, pairs, width
         yield Match("rms_rotary", arguments, rotation.results, rotation.finish)
 
 

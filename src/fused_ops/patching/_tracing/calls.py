@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -15,12 +16,14 @@ from fused_ops.patching._syntax.errors import UnsupportedError
 from fused_ops.patching._syntax.source import tree_of
 from fused_ops.patching._tracing import adapters
 from fused_ops.patching._tracing.guards import BASE, is_method, is_plain
-from fused_ops.patching._tracing.interpreter import RESULT, Interpreter
+from fused_ops.patching._tracing.interpreter import RESULT, Interpreter, Unfilled, unpacked
 from fused_ops.patching._tracing.steps import (
     ALLOCATING,
+    DROPPED,
     MEASURES,
     PURE,
     SMALL,
+    TORCH_NORMS,
     UNKNOWN,
     Form,
     Star,
@@ -31,11 +34,11 @@ from fused_ops.patching._tracing.trace import Trace, is_constant
 
 DROPOUT, _LINEAR = stock(F.dropout), stock(nn.Linear.forward)
 OMITTED = object()
-"""Stands for the guess that a caller leaves out the arguments whose default is None."""
+"""Stands for the guess that an argument is None, if the code asks that and has no other default."""
 ADAPTERS = object()
 """Stands for the guess that the layers with adapters stay as they are."""
 _DEEPEST = 8
-_BUILTINS = {abs, bool, float, int, len, max, min, slice, tuple}
+_BUILTINS = {abs, bool, float, int, len, max, min, pow, slice, tuple}
 
 
 def pure(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,6 +51,10 @@ def _is_large_size(value: Any) -> bool:
     return isinstance(value, Step) and type(value.example) is int and value.example > SMALL
 
 
+def _is_absent(value: Any) -> bool:
+    return isinstance(value, Step) and value.operation == "read" and value.example is None
+
+
 class Integrations(NamedTuple):
     """Each function may answer for a library's object, behind guards. Otherwise it gives None."""
 
@@ -57,6 +64,8 @@ class Integrations(NamedTuple):
     """For a method that is called without arguments."""
     children: Sequence[Callable[[Trace, Step, Sequence[Any], dict[str, Any]], Any]] = ()
     """For the call of a module."""
+    layers: Sequence[Callable[[Trace, Step, Sequence[Any], dict[str, Any]], Any]] = ()
+    """The same for a layer that counts as inlined, and is called instead if its guards fail."""
     is_plain_without_parameters: Callable[..., bool] = is_plain
     """The guard for inlining a child such as an activation."""
 
@@ -83,12 +92,16 @@ class Calls:
             self.trace.guard(f"{value.target} is None", is_about_call=True)
             self.inlined.append(OMITTED)
             return True
-        is_tensor = isinstance(value, Step) and value.operation in ALLOCATING
+        source = value
+        while isinstance(source, Step) and source.operation in ("getitem", "unsqueeze"):
+            source = source.args[0]
+        is_tensor = isinstance(source, Step) and source.operation in ALLOCATING
         return not is_tensor and self.trace.is_none(value)
 
     def _is_omitted(self, argument: Step) -> bool:
         signature = inspect.signature(self.trace.function, follow_wrapped=False)
-        is_optional = signature.parameters[argument.target].default is None
+        parameter = signature.parameters[argument.target]
+        is_optional = parameter.default is None or parameter.default is parameter.empty
         return is_optional and argument.example is UNKNOWN and id(OMITTED) not in self._distrusted
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -219,6 +232,16 @@ class Calls:
                 self.trace.options.update(step.target for step in steps_in(given.get("p")))
                 self.inlined.append(DROPOUT)
                 return given["input"]
+        if function is DROPOUT:
+            given = inspect.signature(F.dropout).bind(*args, **kwargs).arguments
+            if self.trace.plain(given.pop("inplace", False)) is False:
+                return self._record(DROPPED, Form.FUNCTION, function, [given.pop("input")], given)
+        if function is torch.empty_like and len(args) == 1 and not kwargs:
+            return Unfilled(args[0], {})
+        if name in (*TORCH_NORMS, "conv2d"):  # The rules must know which parameters exist.
+            args = [
+                None if _is_absent(each) and self.trace.is_none(each) else each for each in args
+            ]
         if name not in self.vocabulary or {"out", "**"} & kwargs.keys():
             raise UnsupportedError(f"it calls `{name}`")
         if name in ("silu", "relu"):
@@ -226,7 +249,8 @@ class Calls:
             is_unshared = not any(first in step.operands() for step in self.trace.steps)
             step = self._record(name, Form.FUNCTION, function, [first], {})
             # Nobody can tell that it works in place, if nothing else gets a layer's new result.
-            if any(flags) and not (flags == [True] and first.operation == "linear" and is_unshared):
+            is_new = first.operation in ("linear", "group_norm")
+            if any(flags) and not (flags == [True] and is_new and is_unshared):
                 raise UnsupportedError(f"its `{name}` works in place")
             self.overwritten += [first] if any(flags) else []
             return step
@@ -241,6 +265,12 @@ class Calls:
         module, trace, integrations = child.example, self.trace, self._integrations
         for result in filter(None, (f(trace, child, args, kwargs) for f in integrations.children)):
             return result
+        for each in () if id(module) in self._distrusted else integrations.layers:
+            if not {*self.overwritten} & {*steps_in(args)} and (
+                result := each(trace, child, args, kwargs)
+            ):
+                self.inlined.append(module)
+                return result
         is_simple = len(args) == 1 and not kwargs and args[0] not in self.overwritten
         trusts_adapters = is_simple and id(ADAPTERS) not in self._distrusted
         if trusts_adapters and (step := adapters.step_for(trace, child, args[0])):
@@ -271,7 +301,18 @@ class Calls:
         finally:
             trace.callers = outer
 
+    def _spread(self, function: FunctionType, args: Sequence[Any]) -> Sequence[Any]:
+        """A starred last argument must fill the other parameters, if all of them are needed."""
+        code, is_starred = function.__code__, bool(args) and type(args[-1]) is Star
+        if not is_starred or function.__defaults__ or code.co_flags & inspect.CO_VARARGS:
+            return args
+        count = code.co_argcount - len(args) + 1
+        whole = self.apply(unpacked, args[-1].value, count)
+        return [*args[:-1], *(self.apply(operator.getitem, whole, i) for i in range(count))]
+
     def inline(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if type(function) is FunctionType and not kwargs:
+            args = self._spread(function, args)
         if type(function) is not FunctionType or self._depth == _DEEPEST or Star in map(type, args):
             raise UnsupportedError("it makes a call that cannot be followed")
         tree, trace = tree_of(function), self.trace

@@ -2,17 +2,27 @@
 
 import ast
 import operator
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch.backends import mps
 
 from fused_ops._runtime.overrides import is_from_torch
 from fused_ops.patching._syntax.cutting import names_in
 from fused_ops.patching._syntax.errors import Line, UnsupportedError
-from fused_ops.patching._syntax.source import function_from
-from fused_ops.patching._tracing.steps import MEASURES, Form, Star, Step, leaves, steps_in
+from fused_ops.patching._syntax.source import definition, function_from, parsed, with_nested
+from fused_ops.patching._tracing.steps import (
+    MEASURES,
+    Form,
+    Star,
+    Step,
+    before_casts,
+    leaves,
+    steps_in,
+)
 from fused_ops.patching._tracing.trace import Trace, is_constant
 from fused_ops.patching._tracing.writer import BINARY
 
@@ -30,6 +40,24 @@ def unpacked(values: Any, count: int) -> tuple[Any, ...]:
 
 def cast_if(if_true: Any, if_false: Any, condition: Any) -> Any:
     return if_true if condition else if_false
+
+
+def contiguous_if(tensor: Any, condition: Any) -> Any:
+    return tensor.contiguous() if condition else tensor
+
+
+def interleaved(evens: Any, odds: Any, model: Any) -> Any:
+    result = torch.empty_like(model)
+    result[..., 0::2], result[..., 1::2] = evens, odds
+    return result
+
+
+class Unfilled(NamedTuple):
+    """A result of `torch.empty_like`. It becomes a step once all its features are assigned."""
+
+    model: Step
+    parts: dict[int, Step]
+    """By their first feature."""
 
 
 class Calls(Protocol):
@@ -82,13 +110,55 @@ class Interpreter:
                     self.run(node.body)
             case ast.Assert():
                 self._keep_check(node)
+            case ast.ImportFrom():
+                self._import(node)
+            case ast.FunctionDef(decorator_list=[], args=ast.arguments(defaults=[], kwonlyargs=[])):
+                self._define(node)
             case ast.Pass() | ast.Expr(value=ast.Constant()):
                 pass
             case _:
                 raise UnsupportedError(f"it runs `{ast.unparse(node).splitlines()[0]}`")
 
+    def _import(self, node: ast.ImportFrom) -> None:
+        package = self.function.__globals__.get("__package__") or ""
+        parents = package.split(".")[: package.count(".") + 2 - node.level] if node.level else []
+        if not (module := sys.modules.get(".".join(filter(None, [*parents, node.module])))):
+            raise UnsupportedError("it imports a module for the first time")
+        for each in node.names:
+            value = self.trace.attribute(self.trace.constant(module), each.name)
+            self._assign(ast.Name(each.asname or each.name), value)
+
+    def _define(self, node: ast.FunctionDef) -> None:
+        """A nested function that uses none of the variables around it is like a global one."""
+        codes = with_nested(self.function.__code__)
+        if any(code.co_name == node.name and code.co_freevars for code in [*codes][1:]):
+            raise UnsupportedError(f"its `{node.name}` uses the variables around it")
+        names = ", ".join(each.arg for each in (*node.args.posonlyargs, *node.args.args))
+        if node.args.vararg or node.args.kwarg:
+            raise UnsupportedError(f"its `{node.name}` takes any number of arguments")
+        plain = definition(node.name, parsed(f"def _({names}): pass").args, node.body)
+        function = function_from(ast.unparse(plain), self.function, {})
+        self._assign(ast.Name(node.name), self.trace.constant(function))
+
+    def _fill(self, name: str, index: Any, value: Any) -> None:
+        """`out[..., 0::2] = a` and `out[..., 1::2] = b`, as some rotations write their result."""
+        model, parts = self.variables[name]
+        starts = {0: (..., slice(0, None, 2)), 1: (..., slice(1, None, 2))}
+        first = next((k for k, each in starts.items() if each == index), None)
+        if first is None or not isinstance(value, Step):
+            raise UnsupportedError(f"it assigns to a part of `{name}`")
+        self.variables[name] = filled = Unfilled(model, parts | {first: value})
+        if len(filled.parts) == 2:
+            parts = filled.parts
+            self.variables[name] = self.calls.apply(interleaved, parts[0], parts[1], model)
+
     def _assign(self, target: ast.expr, value: Any) -> None:
         code = self.function.__code__
+        if isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
+            if type(self.variables.get(target.value.id)) is Unfilled:
+                return self._fill(target.value.id, self.evaluate(target.slice), value)
+        elif type(value) is Unfilled and self.function is self.trace.function:
+            raise UnsupportedError("it fills a new tensor")  # No span could end in between.
         if isinstance(target, ast.Name):
             # Python 3.11 and earlier do not list the variables of a comprehension.
             is_outer = target.id in code.co_freevars or target.id in code.co_names
@@ -118,14 +188,35 @@ class Interpreter:
             sides[-1].run(block)
         if_true, if_false = (side.variables for side in sides)
         new = self.trace.steps[first:]
+        if self._only_makes_contiguous(condition, new, if_true, if_false):
+            return
         only_casts = all(s.is_cast or s.is_measure or s.operation in ("load", "read") for s in new)
         if not (condition.is_measure and only_casts and if_true.keys() == if_false.keys()):
             raise UnsupportedError(_UNDECIDED)
         for name, value in if_true.items():
             if value is not if_false[name]:
-                if _before_casts(value) is not _before_casts(if_false[name]):
+                if before_casts(value) is not before_casts(if_false[name]):
                     raise UnsupportedError(_UNDECIDED)
                 self.variables[name] = self.calls.apply(cast_if, value, if_false[name], condition)
+
+    def _only_makes_contiguous(
+        self,
+        condition: Step,
+        new: Sequence[Step],
+        if_true: dict[str, Any],
+        if_false: dict[str, Any],
+    ) -> bool:
+        """Takes `if self.training: x = x.contiguous()`, or the same for a size, as one step."""
+        changed = [name for name, value in if_true.items() if value is not if_false.get(name)]
+        is_plain = condition.is_measure or condition.target == "training"
+        if not (is_plain and len(new) == 1 == len(changed) and if_false == self.variables):
+            return False
+        (step,), (name,) = new, changed
+        if step.operation != "contiguous" or step.args != (if_false[name],) or step.kwargs:
+            return False
+        step.form, step.target, step.args = Form.FUNCTION, contiguous_if, (*step.args, condition)
+        self.variables[name] = step
+        return True
 
     def _keep_check(self, node: ast.Assert | ast.If) -> None:
         """A statement that may only raise an error goes on as it is, in a function of its own."""
@@ -183,6 +274,8 @@ class Interpreter:
             case ast.Name():
                 code = self.function.__code__
                 if node.id in self.variables or node.id in (*code.co_varnames, *code.co_cellvars):
+                    if type(self.variables[node.id]) is Unfilled:
+                        raise UnsupportedError(f"it uses `{node.id}` before that is filled")
                     return self.variables[node.id]
                 return self.trace.outer_variable(self.function, node.id)
             case ast.Attribute():
@@ -256,6 +349,8 @@ class Interpreter:
                 raise UnsupportedError("it gives an argument twice")
             kwargs |= given
         if isinstance(node.func, ast.Attribute):
+            if type(callee) is dict and not callee and node.func.attr == "get" and args:
+                return (*args, None)[1]  # Of further keywords, where there are none.
             return self.calls.method(callee, node.func.attr, args, kwargs)
         return self.calls.call(callee, args, kwargs)
 
@@ -279,10 +374,6 @@ class Interpreter:
         return all(part.attr in MEASURES for part in attributes) and all(
             is_constant(value) or any(s.is_measure for s in steps_in(value)) for value in values
         )
-
-
-def _before_casts(value: Any) -> Any:
-    return _before_casts(value.args[0]) if isinstance(value, Step) and value.is_cast else value
 
 
 def _is_device_type(value: Any) -> bool:

@@ -24,24 +24,38 @@ ARITHMETIC = {
 CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 CURVES = {"erf", "erfc", "tanh", "sigmoid", "gelu", "silu", "relu", "exp"}
 REDUCTIONS = {"mean", "var"}
-JOINS = {"cat", "concat", "stack"}
+JOINS = {"cat", "concat", "stack", "interleaved"}
+TORCH_NORMS = {"layer_norm", "rms_norm", "group_norm"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "chunk", "split", "unbind"}
 COMPLEX_VIEWS = {"view_as_complex", "view_as_real"}
 VIEWS = {*RESHAPES, *COMPLEX_VIEWS, "getitem", "unpacked", "unsqueeze", "transpose", "permute"}
 # Autocast runs these in float32 on some device. A number divided by a tensor is a `reciprocal`.
-WIDENED = {"div", "truediv", "pow", "square", "exp", "rsqrt", "reciprocal"}
+WIDENED = {"div", "truediv", "pow", "square", "exp", "rsqrt", "reciprocal", *TORCH_NORMS}
 ADAPTED = "adapted layer"
 """The call of a layer with adapters. It may draw random numbers, so such steps keep their order."""
+DROPPED = "dropout"
+"""Dropout that may be active. It keeps its order too, and no fusion covers it."""
 ALLOCATING = {
     ADAPTED,
-    *(ARITHMETIC | CLAMPS | CURVES | REDUCTIONS | JOINS),
-    *("linear", "head", "layer_norm", "cross_entropy", "repeat_interleave", "repeat", "sin", "cos"),
+    *(ARITHMETIC | CLAMPS | CURVES | REDUCTIONS | JOINS | TORCH_NORMS),
+    *(
+        "linear",
+        "head",
+        "conv2d",
+        "interpolate",
+        "cross_entropy",
+        "repeat_interleave",
+        "repeat",
+        "sin",
+        "cos",
+    ),
 }
 PURE = {
     *(MEASURES | CASTS | VIEWS | ALLOCATING),
     *("contiguous", "double", "squeeze", "expand", "narrow", "pad"),
 }
 """The functions and methods of PyTorch that have no effect but their result."""
+_MOVES = {*CASTS, *VIEWS, "snapshot", "interleaved"}
 
 
 class Form(Enum):
@@ -123,10 +137,14 @@ class Step:
         """The operands whose elements it uses, without those that give it a size or a dtype."""
         if self.is_measure:
             return []
-        count = 2 if self.operation == "cast_if" else 1
-        is_move = self.operation in CASTS or self.operation in VIEWS or self.operation == "snapshot"
+        count = 2 if self.operation in ("cast_if", "interleaved") else 1
+        is_move = self.operation in _MOVES
         operands = steps_in(self.args[:count]) if is_move and self.args else self.operands()
         return [each for each in operands if not each.is_measure]
+
+
+def before_casts(value: Any) -> Any:
+    return before_casts(value.args[0]) if isinstance(value, Step) and value.is_cast else value
 
 
 def _is_usual_dtype(dtype: Any) -> bool:

@@ -209,6 +209,10 @@ class Trace:
         example = container.example
         if type(example) not in (tuple, list, nn.ModuleList, nn.Sequential):
             raise UnsupportedError(f"it looks into a {type(example).__name__}")
+        if isinstance(example, nn.Module):  # Indexing it would take microseconds.
+            names = [*vars(example)[CHILDREN]]
+            self.guard(f"[*{container.path}.{CHILDREN}] == {names}")
+            return [self.attribute(container, name) for name in names]
         self.guard(f"len({container.path}) == {len(example)}")
         load = functools.partial(self.add, "load", Form.FUNCTION, operator.getitem, container)
         return [self.stored(load(i), x, f"{container.path}[{i}]") for i, x in enumerate(example)]

@@ -19,6 +19,7 @@ from fused_ops.patching._tracing.steps import UNKNOWN, Form, Step, steps_in
 
 # The interpreter does to its own tuples and constants what the code says, and that may fail too.
 FAILURES = (UnsupportedError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_MOST_LAYERS = 8
 
 
 class Tracer:
@@ -51,7 +52,7 @@ class Tracer:
             values = ((n, v.example if type(v) is Step else v) for n, v in self.variables.items())
             self.examples.append({n: v for n, v in values if _is_example(v)})
             with self._attempt():
-                if isinstance(instruction, ast.For):
+                if isinstance(instruction, ast.For) and not self._has_few_layers(instruction):
                     raise UnsupportedError("it has a loop")
                 first = len(self.calls.inlined)
                 self._interpreter().run([instruction])
@@ -63,6 +64,14 @@ class Tracer:
                 self._call_child(instruction)
                 continue
             self._add_opaque(instruction)
+
+    def _has_few_layers(self, loop: ast.For) -> bool:
+        """As a feed-forward's list has. A loop over blocks would inline the whole model."""
+        layers = self._interpreter().evaluate(loop.iter)
+        is_list = isinstance(layers, Step) and isinstance(
+            layers.example, nn.ModuleList | nn.Sequential
+        )
+        return is_list and len(loop.body) == 1 and len([*layers.example.modules()]) <= _MOST_LAYERS
 
     def _interpreter(self) -> Interpreter:
         return Interpreter(self.trace.function, self.variables, self.calls)
