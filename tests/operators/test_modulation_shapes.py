@@ -65,6 +65,7 @@ def test_widths(device, dtype, width):
     check(x, None, None, scale, shift)
     check(x, None, None, scale.float() if dtype.itemsize == 2 else scale, None, "rms")
     check(x, residual, None, scale, shift)
+    check(x, residual, None, scale.float(), shift.float(), "rms")
     check(x, residual, gate, scale, shift, "rms")
 
 

@@ -122,6 +122,30 @@ def test_reasons():
     assert "ran no operator of fused_ops" in str(result)
 
 
+def test_children_that_only_their_parent_fuses():
+    class Widen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(8, 32)
+
+        def forward(self, x):
+            return nn.functional.gelu(self.layer(x))
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.steps = nn.LayerNorm(8), nn.ModuleList([Widen(), nn.Linear(32, 8)])
+
+        def forward(self, x):
+            x = self.norm(x)
+            for step in self.steps:
+                x = step(x)
+            return x
+
+    result = compare(Layer(), torch.randn(4, 8))
+    assert (result.operators, result.reasons) == ({"layer_norm": 1, "mlp": 1}, {})
+
+
 def test_outputs_of_every_kind():
     @dataclass
     class Output:

@@ -86,7 +86,7 @@ def compare(model: Any, /, *args: Any, **kwargs: Any) -> Comparison:
         unpatched=costs[0],
         patched=costs[1],
         operators=dict(Counter(observers[1].operators())),
-        reasons=_reasons(report, observers[1]),
+        reasons=_reasons(report, observers[1], modules),
         graphs=dict(outcomes),
     )
 
@@ -169,7 +169,8 @@ def _label_calls(model: nn.Module, report: PatchReport) -> None:
         return lambda function: (chosen := choose(function)) and record_function(label)(chosen)
 
     for name in report.patched:
-        members = vars(model.get_submodule(name))
+        if PATCH not in (members := vars(model.get_submodule(name))):
+            continue  # One of PyTorch's own modules, which only its parent's patch fuses.
         methods = {n: labelled(each, _label(name)) for n, each in members[PATCH].methods.items()}
         members[PATCH] = dataclasses.replace(members[PATCH], methods=methods)
 
@@ -182,8 +183,11 @@ def _observe(call: Call, model: nn.Module) -> Observer:
     return observer
 
 
-def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
-    patched = set(report.patched)
+def _reasons(
+    report: PatchReport, observer: Observer, modules: Mapping[str, nn.Module]
+) -> dict[str, str]:
+    lists = (n for n, each in modules.items() if isinstance(each, nn.ModuleList | nn.Sequential))
+    inlinable = {*report.patched, *lists} - {""}
 
     def reason(fusion: Fusion) -> str | None:
         label = _label(fusion.module)
@@ -193,7 +197,7 @@ def _reasons(report: PatchReport, observer: Observer) -> dict[str, str]:
             return f"ran only {ran}, since {cause}" if is_smaller else None
         if not observer.has_entered(label):  # Its parent's patch may have inlined it.
             parent = fusion.module.rpartition(".")[0]
-            while parent in patched - {""} and not observer.has_entered(_label(parent)):
+            while parent in inlinable and not observer.has_entered(_label(parent)):
                 parent = parent.rpartition(".")[0]
             is_inlined = fusion.module and observer.operators(_label(parent))
             if fusion.kind == "loss" and observer.operators():

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Collection, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ OMITTED = object()
 """Stands for the guess that an argument is None, if the code asks that and has no other default."""
 ADAPTERS = object()
 """Stands for the guess that the layers with adapters stay as they are."""
+# For a rotation's tables the guess is the opposite, so that a norm before it can join the rotation.
+_USUALLY_GIVEN = re.compile("rotary|rope")
 _DEEPEST = 8
 _BUILTINS = {abs, bool, float, int, len, max, min, pow, slice, tuple}
 
@@ -89,9 +92,10 @@ class Calls:
             self.trace.guard(f"{value.target} is not None", is_about_call=True)
             return False
         if is_variable and value.operation == "argument" and self._is_omitted(value):
-            self.trace.guard(f"{value.target} is None", is_about_call=True)
+            is_given = bool(_USUALLY_GIVEN.search(value.target))
+            self.trace.guard(f"{value.target} is {'not ' * is_given}None", is_about_call=True)
             self.inlined.append(OMITTED)
-            return True
+            return not is_given
         source = value
         while isinstance(source, Step) and source.operation in ("getitem", "unsqueeze"):
             source = source.args[0]
