@@ -99,5 +99,5 @@ def test_replayed_call(compare: Compare, name: str) -> None:
     calls = {key: partial(model.hidden_state, each) for key, each in found.items()}
     timers = {key: wall_timer(call, model.inputs, 1, True) for key, call in calls.items()}
     timers["queued"] = wall_timer(calls["ours"], model.inputs, QUEUED_CALLS, to_the_end=True)
-    assert replayer_of(ours).outcomes[REPLAYED]
+    assert REPLAYED in replayer_of(ours).outcomes, replayer_of(ours).outcomes
     compare(timers, {"ceiling": 1 / 1.08}, ceiling=kernel_seconds(calls["ours"], model.inputs))

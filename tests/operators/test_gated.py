@@ -17,6 +17,9 @@ INF, NAN = math.inf, math.nan
 
 
 def check_bound(gate, value, grad, *options):
+    if options[0] == "relu2":  # Its slope has no limit, so a partial product can overflow.
+        wide = gate.to(torch.promote_types(gate.dtype, torch.float32)).relu()
+        gate = gate.where((wide * wide).isfinite() & (wide * value).isfinite(), 1)
     actual = result_and_grads(lambda g, v: act_mul(g, v, *options), [gate, value], grad)
     expected = oracle.act_mul(gate, value, grad, *options)
     for tensor, exact in zip(actual, expected, strict=True):
@@ -51,7 +54,7 @@ def test_infinite_and_nan_gates(device, activation, dtype):
     result, gate_grad, value_grad = result_and_grads(
         partial(act_mul, activation=activation), [gate, ones], ones
     )
-    top, slope = (1, 0) if activation == "sigmoid" else (INF, 1)
+    top, slope = {"sigmoid": (1, 0), "relu2": (INF, INF)}.get(activation, (INF, 1))
     for values in (result, value_grad, reference.act_mul(gate, ones, activation)):
         assert_same(values, gate.new_tensor([top, 0, NAN]))
     assert_same(gate_grad, gate.new_tensor([slope, 0, NAN]))

@@ -77,6 +77,13 @@ def same_generation(models, inputs, count=16, caches=(None, None), **options):
     return found.get("replayed", 0), results
 
 
+def test_useless_captures_stop_and_old_graphs_still_serve(device):
+    models = twins(build(device))
+    replays = [same_generation(models, prompt(device, rows), 5)[0] for rows in range(1, 9)]
+    assert replays[0] > 0 == replays[-1]
+    assert same_generation(models, prompt(device, 1), 5)[0] == 4
+
+
 @pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("kind", MODELS)
 def test_generate(device, kind, is_padded):

@@ -36,9 +36,11 @@ def outcome(model, inputs, run=lambda model, *inputs: model(*inputs)):
 
 def fused_like_plain(models, inputs, tolerance=1e-4, **options):
     """Gives the operators that ran."""
-    with CalledOperators() as called:
-        actual = outcome(models[0], inputs, **options)
-    expected = outcome(models[1], inputs, **options)
+    # With TF32, cuDNN rounds differently in each layout, and that flips some of a ReLU's inputs.
+    with torch.backends.cudnn.flags(True, allow_tf32=False):
+        with CalledOperators() as called:
+            actual = outcome(models[0], inputs, **options)
+        expected = outcome(models[1], inputs, **options)
     assert significant_strides(actual[0]) == significant_strides(expected[0])
     scale = max(each.float().norm() for each in expected)
     for got, wanted in zip(actual, expected, strict=True):
@@ -227,7 +229,7 @@ def images(device, batch=2, is_last=False, dtype=torch.float32):
 
 @pytest.mark.parametrize("outputs", [WIDTH, 24])
 @pytest.mark.parametrize("is_input_first", [True, False])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 3e-3), (torch.float16, 5e-2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-2)])
 def test_residual_block_keeps_its_layout(device, outputs, is_input_first, dtype, tolerance):
     models = twins(Residual(outputs, is_input_first), device, dtype)
     for weights_are_last, is_last, batch, trains in itertools.product(

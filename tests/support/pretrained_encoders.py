@@ -41,7 +41,8 @@ if __name__ == "__main__":
         for dtype in (torch.float32, torch.bfloat16):
             plain = copy.deepcopy(original).to(dtype)
             exact = states(copy.deepcopy(plain).double(), inputs)
-            assert fused_ops.patch(patched := copy.deepcopy(plain)).fusions
+            patched = copy.deepcopy(plain)
+            assert fused_ops.patch(patched).fusions
             gaps = [states(each, inputs) - exact for each in (plain, patched)]
             errors = [gap.norm() / exact.norm() for gap in gaps]
             print("{} in {}: {:.2e} unpatched, {:.2e} patched".format(name, dtype, *errors))

@@ -32,7 +32,11 @@ def _activation_backward_fake(
     needs_sums: bool,
 ) -> tuple[Tensor, ...]:
     rows, width = projection.shape
-    shapes = (rows, width), (rows, width) if needs_activated else (0,), (width * needs_sums,)
+    shapes = (
+        (rows, width),
+        (rows, width) if needs_activated else (0,),
+        (width if needs_sums else 0,),
+    )
     return tuple(map(projection.new_empty, shapes))
 
 

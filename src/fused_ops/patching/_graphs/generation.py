@@ -32,6 +32,8 @@ class Generation:
         self._copy: StaticCopy | None = None
         self._latest: tuple[Hashable, int, Graph] | None = None
         """The arguments' key in the last replay, the length that ends its graph's use, and that."""
+        self._waits_for_credit = False
+        """A step had no graph and could afford none. Until one can, no step pays for its key."""
 
     def close(self) -> None:
         if (cache := self._cache()) is not None and self._replayer.cache_memory is not None:
@@ -42,6 +44,8 @@ class Generation:
         name = static_cache.name_among(kwargs)
         replayer, cache, trial = self._replayer, kwargs.get(name), None
         try:
+            if self._waits_for_credit:
+                replayer.check_affordable()
             check_context()
             if args or cache is None:
                 raise EagerError("it has no cache of keys and values")
@@ -55,6 +59,7 @@ class Generation:
                 return self._replay(graph, arguments, copy, cache)
             cuda.check_device(arguments.device)
             key = self._key(arguments, cache, copy, length)
+            self._waits_for_credit = not (replayer.can_afford_capture or replayer.has_graph(key))
             replayer.check_repeats(key)
             if not self._has_looked:  # The prefill may have changed the model.
                 replayer.look_at(model)

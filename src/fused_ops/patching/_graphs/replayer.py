@@ -19,9 +19,9 @@ GRAPHS = "_fused_ops_graphs"
 """The attribute in which a module keeps its replayer."""
 REPLAYED = "replayed"
 MOST_GRAPHS, _MOST_STATES, _MOST_KEYS = 32, 4, 256
-# In the time of one eager call. Captures are paid from what replays have saved, and from 2% of the
+# In the time of one eager call. Captures are paid from what replays have saved, and from 1% of the
 # eager calls, so graphs that are never used again cannot make a long run slower by more than that.
-_CAPTURE_COST, _REPLAY_SAVES, _EAGER_EARNS, _FIRST_CREDIT, _MOST_CREDIT = 10, 0.5, 0.02, 40, 160
+_CAPTURE_COST, _REPLAY_SAVES, _EAGER_EARNS, _FIRST_CREDIT, _MOST_CREDIT = 10, 0.5, 0.01, 40, 160
 
 _capturing = threading.Lock()
 _threads: Counter[int] = Counter()
@@ -88,8 +88,12 @@ class Replayer:
         """The eager call also sets up what a capture cannot, such as this thread's cuBLAS."""
         is_new = (own := (key, threading.get_ident())) not in self._seen
         _remember(self._seen, own, None, _MOST_KEYS)
-        if is_new and not any(known == key for _, known in self.graphs):
+        if is_new and not self.has_graph(key):
             raise EagerError("it is the first call with such arguments")
+
+    def has_graph(self, key: Hashable) -> bool:
+        """For any state of the model."""
+        return any(known == key for _, known in self.graphs)
 
     def look_at(self, module: nn.Module) -> None:
         """Notices any change of the model. Earlier states keep their graphs, as they may return."""
@@ -110,8 +114,12 @@ class Replayer:
             self.graphs.move_to_end((self._version, key))
         return graph
 
+    @property
+    def can_afford_capture(self) -> bool:
+        return self._credit >= _CAPTURE_COST
+
     def check_affordable(self) -> None:
-        if self._credit < _CAPTURE_COST:
+        if not self.can_afford_capture:
             raise EagerError("too few of the latest graphs were used again")
         if len(_threads) > 1:
             raise EagerError("another thread was running a model, so nothing was captured")
