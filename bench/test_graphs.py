@@ -97,6 +97,7 @@ def test_replayed_call(compare: Compare, name: str) -> None:
     ours = patched(module, graphs=True)
     found = {"ours": ours, "patched": patched(module, False), "eager": copy_sharing_weights(module)}
     calls = {key: partial(model.hidden_state, each) for key, each in found.items()}
+    calls["eager"](*model.inputs)  # A process's first attention changes PyTorch's settings.
     timers = {key: wall_timer(call, model.inputs, 1, True) for key, call in calls.items()}
     timers["queued"] = wall_timer(calls["ours"], model.inputs, QUEUED_CALLS, to_the_end=True)
     assert REPLAYED in replayer_of(ours).outcomes, replayer_of(ours).outcomes
