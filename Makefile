@@ -55,7 +55,7 @@ asan: $(VENV)/.test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=2 PYTHONPATH=build/asan-site CUDA_VISIBLE_DEVICES= \
 		$(PYTEST) $(IN_PARALLEL) --capture=sys \
-		$(SHAPE_TESTS) $(addprefix tests/contracts/test_,properties.py errors.py)
+		$(SHAPE_TESTS) $(addprefix tests/contracts/test_,properties.py errors.py) $(ARGS)
 	FUSED_OPS_TEST_CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all" \
 		$(PYTEST) $(IN_PARALLEL) tests/native -k launch_plans
 

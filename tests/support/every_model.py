@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 import warnings
 
@@ -13,7 +14,7 @@ import fused_ops
 def _classes(library, base):
     for name in sorted(dir(library)):
         with contextlib.suppress(Exception):  # It needs a library that is not installed.
-            if issubclass(cls := getattr(library, name), base):
+            if issubclass(cls := getattr(library, name), base) and cls is not base:
                 yield name, cls
 
 
@@ -39,11 +40,13 @@ def _of_diffusers():
 
 
 def _of_timm():
-    """The first model of each file. The others differ in their sizes."""
+    """One model of each file, a small one if its name says so. The others differ in size."""
     import timm
 
     for module in timm.list_modules():
-        for name in timm.list_models(module=module)[:1]:
+        names = timm.list_models(module=module)
+        small = [name for name in names if re.search(r"tiny|nano|atto|small|_x*[st]\d*(_|$)", name)]
+        for name in (small or names)[:1]:
             yield name, functools.partial(timm.create_model, name)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from blocks import Block
-from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LOSS_CASES
+from cases import CASES, EXPERTS_CASES, LINEAR_CASES, LOSS_CASES, joined
 from helpers import CalledOperators, result_and_grads
 from loss_helpers import head, targets
 from torch.nn.parallel import DistributedDataParallel
@@ -55,10 +55,11 @@ def every_placement(mesh):
         combinations = list(itertools.product(*choices))
         for index in torch.randperm(len(combinations))[:60]:
             assert_as_whole(case, tensors, mesh, combinations[index])
-        spread = [place(t, mesh, Shard(0)) for t in tensors]
+        # A case may take views, and PyTorch has none of a DTensor under `inference_mode`.
+        arguments = case.arguments(*(place(t, mesh, Shard(0)) for t in tensors))
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
-                assert_close(case(*spread).full_tensor(), case(*tensors))
+                assert_close(joined(case.op(*arguments)).full_tensor(), case(*tensors))
 
 
 def broadcasts_and_empty_shards(mesh):

@@ -126,12 +126,17 @@ def outcome(model, call):
     return [*results, torch.cat([each.flatten() for each in grads if each is not None])]
 
 
+def _tried(model, call):
+    """A copy runs, since some models keep tensors from a call, and cannot be copied then."""
+    return model, call, outcome(copy.deepcopy(model), call)
+
+
 def _runnable_diffusers(cls):
     for config in _configs(cls):
         model = _small(lambda config=config: cls(**config))
         for inputs in _inputs(model) if model else ():
             with contextlib.suppress(Exception):  # These inputs do not suit it.
-                return model, (call := lambda m, inputs=inputs: m(**inputs)), outcome(model, call)
+                return _tried(model, lambda m, inputs=inputs: m(**inputs))
     return None
 
 
@@ -140,7 +145,7 @@ def _runnable_timm(build):
         usual = model.pretrained_cfg.get("input_size", (3, 224, 224))
         for x in (torch.randn(2, 3, 64, 64), torch.randn(1, *usual)):
             with contextlib.suppress(Exception):  # It takes only its usual size.
-                return model, (call := lambda m, x=x: m(x)), outcome(model, call)
+                return _tried(model, lambda m, x=x: m(x))
     return None
 
 
@@ -175,10 +180,10 @@ def _runnable_blocks(cls):
             each.data.copy_(
                 torch.randn(each.shape) * (each[0].numel() ** -0.5 if each.dim() else 1)
             )
-        block = copy.deepcopy(block)  # Another block may contain it.
         for inputs in _block_inputs(block):
             with contextlib.suppress(Exception):  # These inputs do not suit it.
-                found.append((block, (call := lambda m, x=inputs: m(*x)), outcome(block, call)))
+                # It needs a copy, since another block may contain it.
+                found.append(_tried(copy.deepcopy(block), lambda m, x=inputs: m(*x)))
                 break
     return found
 
