@@ -67,10 +67,11 @@ def test_no_model_makes_patch_raise(library, every):
 
 
 @pytest.mark.parametrize(
-    ("library", "part"), [("diffusers", slice(13, None, 45)), ("timm", slice(2, None, 25))]
+    ("library", "pattern"),
+    [("diffusers", "(AutoencoderKL|DiTTransformer2DModel)$"), ("timm", "deit3|edgenext|pvt_v2")],
 )
-def test_vision_models_give_the_same(library, part):
+def test_vision_models_give_the_same(library, pattern):
     from vision_models import sweep
 
     pytest.importorskip(library)
-    assert len(sweep(library, part)["fused"]) >= 2
+    assert sweep(library, pattern).keys() == {"fused"}

@@ -225,12 +225,13 @@ def _doubles(values):
     return [v.double() if torch.is_tensor(v) and v.is_floating_point() else v for v in values]
 
 
-def sweep(library, part=slice(None)):
+def sweep(library, pattern=""):
     found = defaultdict(list)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name, source in list(LIBRARIES[library]())[part]:
-            found[verdict_on(library, name, source)].append(name)
+        for name, source in LIBRARIES[library]():
+            if re.match(pattern, name):
+                found[verdict_on(library, name, source)].append(name)
     return dict(found)
 
 
