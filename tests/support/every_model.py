@@ -14,7 +14,7 @@ import fused_ops
 def _classes(library, base):
     for name in sorted(dir(library)):
         with contextlib.suppress(Exception):  # It needs a library that is not installed.
-            if issubclass(cls := getattr(library, name), base) and cls is not base:
+            if issubclass(cls := getattr(library, name), base):
                 yield name, cls
 
 

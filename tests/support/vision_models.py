@@ -230,7 +230,7 @@ def sweep(library, pattern=""):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, source in LIBRARIES[library]():
-            if re.match(pattern, name):
+            if re.match(pattern, name) and name != "ModelMixin":  # That is only their base class.
                 found[verdict_on(library, name, source)].append(name)
     return dict(found)
 
