@@ -11,7 +11,7 @@ from typing import Any
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._rules.convolution_plans import plan_chain, plan_norm, plan_upsampled
-from fused_ops.patching._rules.norms import terms_of
+from fused_ops.patching._rules.norms import other_operand, terms_of
 from fused_ops.patching._tracing.steps import Step, steps_in
 
 CHAIN = "convolutions"
@@ -64,17 +64,16 @@ def residual(graph: Graph, chain: Match) -> Iterator[Match]:
     """It may have a convolution of its own, and the sum may be divided by a number."""
     (x, stages, ending), (result,) = chain.arguments, chain.results
     for total in () if ending else graph.users[result]:
-        others = [each for each in terms_of(total, "add") if each is not result]
-        if len(others) != 1:
+        if not (other := other_operand(total, "add", result)):
             continue
-        parts = _convolution(others[0])
+        parts = _convolution(other)
         sources = [(parts[0], parts[1:])] if parts else []
         quotients = [
             (user, 1 / user.args[1])
             for user in graph.users[total]
             if user.operation == "truediv" and type(user.args[1]) in (int, float) and user.args[1]
         ]
-        choices = itertools.product([*quotients, (total, 1.0)], [*sources, (others[0], None)])
+        choices = itertools.product([*quotients, (total, 1.0)], [*sources, (other, None)])
         for (last, factor), (source, shortcut) in choices:
             yield _chain(x, stages, (source, shortcut, total.args[0] is not result, factor), last)
 

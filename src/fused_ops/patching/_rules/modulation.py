@@ -3,19 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 
 from fused_ops._dispatch.checks import widened
 from fused_ops.patching._fusing.formula import after_moves, applied
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
-from fused_ops.patching._rules.norms import SMALLEST_TRAINED, terms_of
+from fused_ops.patching._rules.norms import is_worth_a_node, other_operand, terms_of
 from fused_ops.patching._tracing.steps import VIEWS, Step, before_casts
-
-
-def _other_operand(step: Step, operation: str, known: Step) -> Step | None:
-    others = [each for each in terms_of(step, operation) if each is not known]
-    return others[0] if len(others) == 1 else None
 
 
 def _scales_and_offsets(factor: Step, is_shifted: bool) -> Iterator[tuple[Step, float]]:
@@ -55,12 +50,10 @@ def modulated_norm(graph: Graph, norm: Match) -> Iterator[Match]:
     """A norm's own parameters are multiplied into the scale and the shift, if those are small."""
     x, kind, eps, weight, weight_offset, bias = _parts_of(norm)
     for normalized, product in graph.users_after_casts(norm.results[0]):
-        if not (factor := _other_operand(product, "mul", normalized)):
+        if not (factor := other_operand(product, "mul", normalized)):
             continue
         users = graph.users_after_casts(product)
-        sums = [
-            (total, term) for own, total in users if (term := _other_operand(total, "add", own))
-        ]
+        sums = [(total, term) for own, total in users if (term := other_operand(total, "add", own))]
         # In `x + norm(y) * gate`, that x is a residual and no shift.
         shifted = [(total, before_casts(term)) for total, term in sums if not _is_stream(term)]
         for last, shift in [*shifted, (product, None)]:
@@ -89,12 +82,11 @@ def _smaller(a: Tensor, b: Tensor) -> Tensor:
     return b if a.numel() >= b.numel() else a
 
 
-def _is_worth_a_node(*tensors: Tensor) -> bool:
+def _is_worth_gating(*tensors: Tensor) -> bool:
     """Two of PyTorch's small kernels cost the host less than our autograd node."""
     largest = max(tensors, key=Tensor.numel)
-    is_trained = is_grad_enabled() and any(each.requires_grad for each in tensors)
-    is_small = largest.is_cuda and is_trained and largest.numel() < SMALLEST_TRAINED
-    return not is_small and all(each.shape[-1:] == largest.shape[-1:] for each in tensors)
+    has_same_width = all(each.shape[-1:] == largest.shape[-1:] for each in tensors)
+    return has_same_width and is_worth_a_node(largest, *tensors)
 
 
 def _may_be_gate(step: Step) -> bool:
@@ -113,7 +105,7 @@ def gated_adds(graph: Graph) -> Iterator[Match]:
         if any(map(_may_be_gate, factors)) and residual.operation not in VIEWS - {"getitem"}:
             arguments = applied(_larger, *factors), residual, applied(_smaller, *factors)
             options: Any = {
-                "is_worthwhile": _is_worth_a_node,
+                "is_worthwhile": _is_worth_gating,
                 "is_own": False,
                 "label": "gated_add",
             }

@@ -57,7 +57,12 @@ def terms_of(step: Step, operation: str) -> Sequence[Step]:
     return step.args if is_plain and not step.kwargs else ()
 
 
-def _is_worth_a_node(x: torch.Tensor, *parameters: torch.Tensor) -> bool:
+def other_operand(step: Step, operation: str, known: Step) -> Step | None:
+    others = [each for each in terms_of(step, operation) if each is not known]
+    return others[0] if len(others) == 1 else None
+
+
+def is_worth_a_node(x: torch.Tensor, *parameters: torch.Tensor) -> bool:
     is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters))
     return not (x.is_cuda and is_trained and x.numel() < SMALLEST_TRAINED)
 
@@ -78,7 +83,7 @@ def of_torch(graph: Graph) -> Iterator[Match]:
         for source in dict.fromkeys([graph.before_own_casts(named["input"]), named["input"]]):
             for result in graph.casts_of(step):
                 is_bare = result is step and source is named["input"]
-                options: Any = {"is_own": not is_layer, "is_worthwhile": _is_worth_a_node}
+                options: Any = {"is_own": not is_layer, "is_worthwhile": is_worth_a_node}
                 arguments = source, weight, *others
                 yield Match(step.operation, arguments, (result,), **options if is_bare else {})
 
