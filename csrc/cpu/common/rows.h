@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 
 #include "api/parallel.h"
@@ -26,32 +27,65 @@ void for_each_column(int64_t size, Each each) {
   });
 }
 
-// One thread's way through a loop from make_rows.
+// One thread's way through a loop from make_rows. A narrow row takes only nanoseconds, so all of
+// this is inline, and the step to the next row needs no division.
 template <class R>
 class Row {
  public:
-  explicit Row(const Loop& rows);
+  explicit Row(const Loop& rows)
+      : rows_(rows),
+        size_(rows.axes[0].size),
+        scratch_(new R[int64_t{kMaxOperands} * padded(size_)]) {
+    for (int k = 0; k < kMaxOperands; ++k) {
+      const bool is_plain = rows.operands[k].element_size == sizeof(R) && stride(k) == 1;
+      plain_[k] = is_plain ? reinterpret_cast<R*>(rows.operands[k].data) : nullptr;
+    }
+  }
 
-  void move_to(int64_t index);
+  void move_to(int64_t index) {
+    const bool is_next = index == ++index_ && index < end_of_run_;
+    if (is_next) {
+      for (int k = 0; k < kMaxOperands; ++k) start_[k] += rows_.axes[1].strides[k];
+      return;
+    }
+    const int64_t run = rows_.axes.size() > 1 ? rows_.axes[1].size : 1;
+    index_ = index, end_of_run_ = (index / run + 1) * run, start_ = {};
+    for (const Axis& axis : std::span(rows_.axes).subspan(1)) {
+      for (int k = 0; k < kMaxOperands; ++k) start_[k] += index % axis.size * axis.strides[k];
+      index /= axis.size;
+    }
+  }
 
   // An operand's first `count` values: in the tensor itself where possible, else in its scratch.
-  const R* read(int operand, int count);
+  const R* read(int operand, int count) {
+    if (plain_[operand]) return plain_[operand] + start_[operand];
+    gather(rows_.operands[operand], start_[operand], stride(operand), count, scratch(operand));
+    return scratch(operand);
+  }
   const R* read(int operand) { return read(operand, size_); }
 
   // Where to put an output's values, before calling write().
-  R* destination(int operand);
-  void write(int operand);
+  R* destination(int operand) {
+    return plain_[operand] ? plain_[operand] + start_[operand] : scratch(operand);
+  }
+
+  void write(int operand) {
+    if (plain_[operand] || !rows_.operands[operand].data) return;
+    scatter(scratch(operand), size_, rows_.operands[operand], start_[operand], stride(operand));
+  }
 
   int size() const { return size_; }
   int64_t start(int operand) const { return start_[operand]; }
 
  private:
-  R* in_place(int operand) const;
+  int64_t stride(int operand) const { return rows_.axes[0].strides[operand]; }
   R* scratch(int operand) { return scratch_.get() + int64_t{operand} * padded(size_); }
 
   const Loop& rows_;
   int size_;
+  int64_t index_ = 0, end_of_run_ = 0;  // A run is the rows along the loop's second axis.
   Offsets start_;
+  R* plain_[kMaxOperands];  // The operands that need no copy. The others are null.
   std::unique_ptr<R[]> scratch_;
 };
 
@@ -65,6 +99,36 @@ void share_rows(const Loop& rows, const Body& body) {
   parallel_for(row_count(rows), ceil_div(kGrain, rows.axes[0].size), body);
 }
 
+// kLanes running sums. As a plain array, GCC would pass them through memory one by one, which
+// takes longer than all the rest of a narrow row.
+template <class R>
+class LaneSums {
+ public:
+  void add(const R (&terms)[kLanes]) {
+    for (int part = 0; part < kParts; ++part) {
+      Vector own;
+      memcpy(&own, terms + part * kWidth, sizeof(own));
+      parts_[part] += own;
+    }
+  }
+
+  R total() const {
+    Vector all = parts_[0];
+    for (int part = 1; part < kParts; ++part) all += parts_[part];
+    typedef R Half __attribute__((vector_size(16)));
+    Half halves[2];
+    memcpy(halves, &all, sizeof(all));
+    const Half half = halves[0] + halves[1];
+    if constexpr (kWidth == 8) return (half[0] + half[2]) + (half[1] + half[3]);
+    return half[0] + half[1];
+  }
+
+ private:
+  typedef R Vector __attribute__((vector_size(32)));
+  static constexpr int kWidth = sizeof(Vector) / sizeof(R), kParts = kLanes / kWidth;
+  Vector parts_[kParts] = {};
+};
+
 // The sums of terms(i), an Array, for i below `count`. Long chains of additions are in float64.
 // Python's builds have -fwrapv, under which only 64-bit indices vectorise well.
 template <class Terms>
@@ -72,32 +136,27 @@ auto sum_along_row(int64_t count, Terms terms) {
   using Sums = decltype(terms(0));
   using R = std::remove_reference_t<decltype(Sums{}[0])>;
   constexpr int kSums = sizeof(Sums) / sizeof(R), kChain = 16 * kLanes;
-  double totals[kSums][kLanes] = {};
-  for (int64_t first = 0; first < count; first += kChain) {
-    R lanes[kSums][kLanes] = {};
-    const auto add = [&](int64_t i, int64_t size) {
+  double totals[kSums] = {};
+  const int64_t whole = count / kLanes * kLanes;
+  for (int64_t first = 0; first < whole; first += kChain) {
+    LaneSums<R> lanes[kSums];
+    for (int64_t i = first; i < std::min(first + kChain, whole); i += kLanes) {
+      R step[kSums][kLanes];
 #pragma GCC unroll 1  // Unrolled first, it would be vectorised along the wrong loop.
-      for (int64_t lane = 0; lane < size; ++lane) {
+      for (int64_t lane = 0; lane < kLanes; ++lane) {
         const Sums each = terms(i + lane);
-        for (int k = 0; k < kSums; ++k) lanes[k][lane] += each[k];
+        for (int k = 0; k < kSums; ++k) step[k][lane] = each[k];
       }
-    };
-    const int64_t end = std::min(first + kChain, count);
-    int64_t i = first;
-    for (; i + kLanes <= end; i += kLanes) add(i, kLanes);
-    if (i < end) add(i, end - i);
-    for (int k = 0; k < kSums; ++k) {
-      for (int lane = 0; lane < kLanes; ++lane) totals[k][lane] += lanes[k][lane];
+      for (int k = 0; k < kSums; ++k) lanes[k].add(step[k]);
     }
+    for (int k = 0; k < kSums; ++k) totals[k] += lanes[k].total();
+  }
+  for (int64_t i = whole; i < count; ++i) {
+    const Sums each = terms(i);
+    for (int k = 0; k < kSums; ++k) totals[k] += each[k];
   }
   Sums sums;
-  for (int k = 0; k < kSums; ++k) {
-#pragma GCC unroll 4
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-      for (int lane = 0; lane < half; ++lane) totals[k][lane] += totals[k][lane + half];
-    }
-    sums[k] = totals[k][0];
-  }
+  for (int k = 0; k < kSums; ++k) sums[k] = totals[k];
   return sums;
 }
 
