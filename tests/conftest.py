@@ -1,11 +1,14 @@
 import gc
 import os
+from unittest import mock
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other workers.
 
 import pytest
 import torch
+
+from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -32,6 +35,13 @@ def gpu(request):
 def fresh_start():
     torch.manual_seed(0)
     torch.compiler.reset()  # Else earlier tests count towards the limit of recompilations.
+
+
+@pytest.fixture(autouse=True)
+def every_size_pays():
+    """Tests have tiny tensors, for which `patch` would leave some fusions out in training."""
+    with mock.patch.dict(SMALLEST_TRAINED, cpu=0, cuda=0):
+        yield
 
 
 @pytest.fixture

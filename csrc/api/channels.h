@@ -57,14 +57,56 @@ void group_norm_backward(Cpu, const GroupNorm& norm, const Planes& grad, const P
 void group_norm_backward(Gpu, const GroupNorm& norm, const Planes& grad, const Planes& x_grad,
                          Buffer terms);
 
-// (x + residual + biases[0] + biases[1]) * factor. All but x may be absent.
+// activation((normalized + residual + biases[0] + biases[1]) * factor), where `normalized` is x
+// after a batch norm with fixed statistics. All but x may be absent, that norm's parts too.
 struct PlaneSum {
   PlaneSizes sizes;
   double factor;
   Planes x, residual, biases[2], result;
+  Planes mean, variance, weight;
+  double eps = 0;
+  int activation = math::kNoActivation;
+
+  // A channel's centre, scale and shift: x becomes (x - centre) * scale + shift.
+  FUSED_OPS_CALLS_EITHER_SIDE
+  template <class R, class Read>
+  FUSED_OPS_INLINE Array<R, 3> terms(int64_t channel, Read read) const {
+    const auto value = [&](const Planes& of, R absent) {
+      return of ? R(read(of, of.offset(0, channel))) : absent;
+    };
+    const R scale = variance ? math::inverse_sqrt(value(variance, 1) + R(eps)) : 1;
+    return {value(mean, 0), scale * value(weight, 1), value(biases[0], 0) + value(biases[1], 0)};
+  }
 };
 
 void add_planes(Cpu, const PlaneSum& sum);
 void add_planes(Gpu, const PlaneSum& sum);
+
+// A norm across the channels of each position, for inference. It computes
+// activation((x - mean) / max(sqrt(variance + eps), floor) * factor * weight + bias).
+struct ChannelNorm {
+  PlaneSizes sizes;
+  bool is_centred;  // If not, the mean counts as 0.
+  double eps, floor, factor;
+  int activation;
+  Planes x, weight, bias, result;
+
+  template <class R>
+  FUSED_OPS_INLINE R scale(R sum_of_squares) const {
+    const R spread = ::sqrt(sum_of_squares / R(sizes.channels) + R(eps));
+    return R(factor) / (spread < R(floor) ? R(floor) : spread);  // This order keeps a NaN.
+  }
+
+  // A channel's weight and bias.
+  FUSED_OPS_CALLS_EITHER_SIDE
+  template <class R, class Read>
+  FUSED_OPS_INLINE Array<R, 2> parameters(int64_t channel, Read read) const {
+    return {weight ? R(read(weight, weight.offset(0, channel))) : 1,
+            bias ? R(read(bias, bias.offset(0, channel))) : 0};
+  }
+};
+
+void normalize_channels(Cpu, const ChannelNorm& norm);
+void normalize_channels(Gpu, const ChannelNorm& norm);
 
 }  // namespace fused_ops

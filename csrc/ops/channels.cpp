@@ -1,4 +1,4 @@
-// group_norm, and the private operators with which `patch` joins it to convolutions.
+// group_norm, and the private operators that `patch` runs between convolutions.
 #include "api/channels.h"
 
 #include "api/partials.h"
@@ -10,8 +10,6 @@
 
 namespace fused_ops::ops {
 namespace {
-
-using OptionalText = std::optional<Text>;
 
 PlaneSizes check_images(const Checks& checks, const Tensor& x) {
   checks.floating("x", x);
@@ -106,7 +104,7 @@ struct GroupNormCall {
                   groups);
     }
     check_norm_options(checks, eps);
-    const int index = activation ? activation_index(checks, *activation) : math::kNoActivation;
+    const int index = optional_activation_index(checks, activation);
     check_parameter(checks, "weight", weight, sizes.channels, x.device());
     check_parameter(checks, "bias", bias, sizes.channels, x.device());
     check_parameter(checks, "channel_addend", channel_addend, sizes.channels, x.device());
@@ -271,6 +269,63 @@ Tensor add_channels(Tensor x, OptionalTensor bias, OptionalTensor residual,
   return std::move(result).finish();
 }
 
+// activation(batch_norm(x) + residual), for inference. The result has the strides of x, if that is
+// dense. Without statistics, only the weight and the bias remain of the norm.
+Tensor activate_channels(Tensor x, OptionalTensor mean, OptionalTensor variance,
+                         OptionalTensor weight, OptionalTensor bias, double eps,
+                         OptionalTensor residual, OptionalText activation) {
+  const Checks checks("_activate_channels");
+  const PlaneSizes sizes = check_images(checks, x);
+  const int index = optional_activation_index(checks, activation);
+  check_parameter(checks, "mean", mean, sizes.channels, x.device());
+  check_parameter(checks, "variance", variance, sizes.channels, x.device());
+  check_parameter(checks, "weight", weight, sizes.channels, x.device());
+  check_parameter(checks, "bias", bias, sizes.channels, x.device());
+  if (residual) {
+    checks.like_x("residual", *residual, x);
+    checks.shape("residual", *residual, x.sizes());
+  }
+  Output result(x);
+  if (x.numel() == 0) return std::move(result).finish();
+  const PlaneSum sum{.sizes = sizes,
+                     .factor = 1,
+                     .x = planes_of(x),
+                     .residual = residual ? planes_of(*residual) : Planes{},
+                     .biases = {channel_values(bias, x)},
+                     .result = result.planes(),
+                     .mean = channel_values(mean, x),
+                     .variance = channel_values(variance, x),
+                     .weight = channel_values(weight, x),
+                     .eps = eps,
+                     .activation = index};
+  on_device(x.device(), [&](auto backend) { add_planes(backend, sum); });
+  return std::move(result).finish();
+}
+
+// See ChannelNorm. The result has the layout of x.
+Tensor channel_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, bool is_centred,
+                    double eps, double floor, double factor, OptionalText activation) {
+  const Checks checks("_channel_norm");
+  const PlaneSizes sizes = check_images(checks, x);
+  const int index = optional_activation_index(checks, activation);
+  check_parameter(checks, "weight", weight, sizes.channels, x.device());
+  check_parameter(checks, "bias", bias, sizes.channels, x.device());
+  Output result(x);
+  if (x.numel() == 0) return std::move(result).finish();
+  const ChannelNorm norm{sizes,
+                         is_centred,
+                         eps,
+                         floor,
+                         factor,
+                         index,
+                         planes_of(x),
+                         channel_values(weight, x),
+                         channel_values(bias, x),
+                         result.planes()};
+  on_device(x.device(), [&](auto backend) { normalize_channels(backend, norm); });
+  return std::move(result).finish();
+}
+
 constexpr Binding kBindings[] = {
     {"group_norm(Tensor x, int groups, Tensor? weight, Tensor? bias, float eps=1e-5, "
      "str? activation=None) -> Tensor",
@@ -290,6 +345,12 @@ constexpr Binding kBindings[] = {
     {"_add_channels(Tensor x, Tensor? bias, Tensor? residual, Tensor? residual_bias, float factor, "
      "bool? is_channels_last) -> Tensor",
      boxed<add_channels>},
+    {"_activate_channels(Tensor x, Tensor? mean, Tensor? variance, Tensor? weight, Tensor? bias, "
+     "float eps, Tensor? residual, str? activation) -> Tensor",
+     boxed<activate_channels>},
+    {"_channel_norm(Tensor x, Tensor? weight, Tensor? bias, bool is_centred, float eps, "
+     "float floor, float factor, str? activation) -> Tensor",
+     boxed<channel_norm>},
 };
 
 }  // namespace

@@ -174,6 +174,8 @@ def test_every_operator_is_pinned():
     never_in_a_graph = {"_cpu_build", "_cuda_build", "_projection_obstacle", "_backward_obstacle"}
     never_in_a_graph |= {
         "_add_channels",
+        "_activate_channels",
+        "_channel_norm",
         "_add_group_norm",
         "_append_to_cache",
         "_gated_add",

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from fused_ops import patch
+from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
 
 WIDTH = 16
 
@@ -175,9 +176,7 @@ SPELLINGS = {
 
 
 def block_inputs(device, dtype=torch.float32):
-    """On a GPU, the lightest fusions are only for tensors of a certain size."""
-    tokens = 9 if device == "cpu" else 2**17
-    return [torch.randn(s).to(device, dtype) for s in [(2, tokens, WIDTH)] * 2 + [(2, WIDTH)]]
+    return [torch.randn(s).to(device, dtype) for s in [(2, 9, WIDTH)] * 2 + [(2, WIDTH)]]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)])
@@ -310,3 +309,23 @@ def test_norm_alone_keeps_the_layout_and_dtype_of_pytorch(device):
             assert called.operators() == ["group_norm"]
             assert significant_strides(actual) == significant_strides(expected)
             assert_close(actual, expected)
+
+
+class PlainKernels(Block):
+    def __init__(self):
+        super().__init__()
+        self.groups = nn.GroupNorm(1, 5)
+
+    def forward(self, x):
+        return self.groups(self.affine(x + self.down(F.gelu(self.up(x)))))
+
+
+def test_small_tensors_are_trained_with_pytorchs_kernels(device):
+    SMALLEST_TRAINED[device] = 1000
+    models, fused = twins(PlainKernels(), device), ["mlp", "add_layer_norm", "group_norm"]
+    small, large = (torch.randn(count, 5, WIDTH, device=device) for count in (2, 20))
+    assert fused_like_plain(models, [small]) == []
+    assert fused_like_plain(models, [large]) == fused
+    with torch.no_grad(), CalledOperators() as called:
+        assert_close(*(each(small) for each in models))
+    assert called.operators() == (fused if device == "cuda" else fused[1:])

@@ -138,9 +138,7 @@ def test_model(device, kind):
         [MODELS[kind][2]] * 2,
         {},
     )
-    of_encoder = {"rotary_qk", "add_layer_norm", "linear_act"}
-    if device == "cpu":  # On a GPU, so small a norm keeps PyTorch's kernel in training.
-        of_encoder.add("layer_norm")
+    of_encoder = {"rotary_qk", "add_layer_norm", "linear_act", "layer_norm"}
     others = {"t5": {"rms_norm"}, "modernbert": of_encoder, "gemma3_text": NORMED}.get(kind, ROWS)
     assert operators_in_same_step(patched, original) == {MODELS[kind][2], LOSS, *others}
     for model in (patched, original):

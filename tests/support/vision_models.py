@@ -12,6 +12,7 @@ import re
 import sys
 import warnings
 from collections import defaultdict
+from unittest import mock
 
 import torch
 from every_model import LIBRARIES
@@ -19,6 +20,7 @@ from helpers import CalledOperators, significant_strides
 from torch.utils._pytree import tree_leaves
 
 import fused_ops
+from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
 
 FEATURES, MOST_PARAMETERS = 32, 60_000_000
 _DEPTHS = r"layers|depth|blocks$|layers_per_block|num_res_blocks"
@@ -101,12 +103,12 @@ def _inputs(model):
             yield given
 
 
-def _small(build):
+def _small(build, most_parameters=MOST_PARAMETERS):
     """None if it does not build, or is too large."""
     with contextlib.suppress(Exception):
         with torch.device("meta"):
             count = sum(each.numel() for each in build().parameters())
-        if count <= MOST_PARAMETERS:
+        if count <= most_parameters:
             model = build().eval()
             for parameter in model.parameters():  # A gate that starts at zero would hide a fault.
                 if not (parameter.std() > 1e-4):
@@ -116,14 +118,17 @@ def _small(build):
 
 
 def outcome(model, call):
-    """Its floating results, then all gradients."""
+    """Its floating results in training and in inference, then all gradients."""
     torch.manual_seed(1)
+    with torch.no_grad():
+        inferred = tree_leaves(call(model))
+    inferred = [t for t in inferred if torch.is_tensor(t) and t.is_floating_point()]
     results = [t for t in tree_leaves(call(model)) if torch.is_tensor(t) and t.requires_grad]
     loss = sum((each * torch.randn(each.shape).to(each)).sum() for each in results)
     grads = torch.autograd.grad(
         loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True
     )
-    return [*results, torch.cat([each.flatten() for each in grads if each is not None])]
+    return [*results, *inferred, torch.cat([each.flatten() for each in grads if each is not None])]
 
 
 def _tried(model, call):
@@ -141,7 +146,7 @@ def _runnable_diffusers(cls):
 
 
 def _runnable_timm(build):
-    if model := _small(build):
+    if model := _small(build, 2 * MOST_PARAMETERS):
         usual = model.pretrained_cfg.get("input_size", (3, 224, 224))
         for x in (torch.randn(2, 3, 64, 64), torch.randn(1, *usual)):
             with contextlib.suppress(Exception):  # It takes only its usual size.
@@ -203,7 +208,7 @@ def verdict_on(library, name, source):
 def _is_fused(name, plain, call, expected):
     """Asserts that results, their layouts and gradients stay the same."""
     fused_ops.patch(model := copy.deepcopy(plain))
-    with CalledOperators() as called:
+    with mock.patch.dict(SMALLEST_TRAINED, cpu=0), CalledOperators() as called:
         actual = outcome(model, call)
     assert [*map(significant_strides, actual)] == [*map(significant_strides, expected)], name
     if any((a - b).norm() > 1e-4 * b.norm() for a, b in zip(actual, expected, strict=True)):

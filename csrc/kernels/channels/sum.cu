@@ -8,26 +8,27 @@ template <class Tiles>
 __global__ void __launch_bounds__(kTileThreads, 3)
     add_planes_kernel(const __grid_constant__ PlaneSum sum, const __grid_constant__ TileGrid grid) {
   using R = typename Tiles::R;
-  __shared__ R biases[Tiles::kSide][kMostChannelLanes];
+  using Line = typename Tiles::Line;
+  __shared__ Array<R, 3> terms[Tiles::kSide][kMostChannelLanes];
   const Tiles tiles(grid, /*backwards=*/true);
   await_earlier_kernels();
   auto x = tiles.load(sum.x), residual = tiles.load(sum.residual);
   tiles.for_each_block_channel([&](int channel, int i, int lane) {
-    R total = 0;
-    for (const Planes& bias : sum.biases) {
-      if (bias) total += R(ReadValue<R>{}(bias, bias.offset(0, channel)));
-    }
-    biases[i][lane] = total;
+    terms[i][lane] = sum.terms<R>(channel, ReadValue<R>{});
   });
   __syncthreads();
   tiles.orient(x, sum.x), tiles.orient(residual, sum.residual);
   const R factor = sum.factor;
-#pragma unroll
-  for (int i = 0; i < Tiles::kSide; ++i) {
-    const R bias = biases[i][tiles.lane];
-    const auto line = x[i];
-    x[i].fill([&](int j) { return (line.get(j) + bias + residual[i].get(j)) * factor; });
-  }
+  math::visit_optional_activation(sum.activation, [&]<class Activation>(Activation) {
+    const auto add = [&](int i, Line& line, const Line& residual) {
+      const Array<R, 3> own = terms[i][tiles.lane];
+      line.fill([&, x = line](int j) {
+        const R total = ((x.get(j) - own[0]) * own[1] + own[2] + residual.get(j)) * factor;
+        return Activation::template value<Tiles::kPrecision>(total);
+      });
+    };
+    Tiles::for_each_line(add, x, residual);
+  });
   tiles.store(x, sum.result);
 }
 

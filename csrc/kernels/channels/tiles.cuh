@@ -40,6 +40,17 @@ struct TileGrid {
     position_blocks = ceil_div(all_steps, steps);
   }
 
+  // Each block has all channels, and so few positions that it can read them again from the cache.
+  static TileGrid across_channels(Gpu gpu, const PlaneSizes& sizes, int side) {
+    TileGrid grid(gpu, sizes, side, {});
+    const int64_t useful = std::bit_ceil<uint64_t>(ceil_div(sizes.channels, side));
+    const bool are_eight_uneven = sizes.channels % (8 * side) && sizes.channels % (4 * side) == 0;
+    grid.channel_lanes = std::min<int64_t>(useful, are_eight_uneven ? 4 : 8);
+    grid.channel_blocks = 1;
+    grid.position_blocks = ceil_div(sizes.positions, kTileThreads / grid.channel_lanes * side);
+    return grid;
+  }
+
   Grid grid() const {
     return {uint32_t(sizes.samples * channel_blocks * position_blocks), kTileThreads};
   }
@@ -69,6 +80,21 @@ class Tiles {
   }
 
   __device__ __forceinline__ void advance() { position_ += step_; }
+
+  // For a block that covers all channels: calls use() with the tile at each range of them in turn.
+  template <class Use>
+  __device__ __forceinline__ void for_each_channel_range(Use use) {
+    FUSED_OPS_NO_UNROLL
+    for (first_channel_ = 0; first_channel_ < grid_.sizes.channels;
+         first_channel_ += grid_.channel_lanes * kSide) {
+      use();
+    }
+  }
+
+  // How many channels exist from the tile's first one on. It may be negative.
+  __device__ __forceinline__ int channels() const {
+    return grid_.sizes.channels - (first_channel_ + lane * kSide);
+  }
 
   // How many of the tile's positions exist.
   __device__ __forceinline__ int positions() const {
@@ -148,10 +174,6 @@ class Tiles {
 #pragma unroll
     for (int i = 0; i + 1 < kSide; ++i) items[i] = items[i + 1];
     items[kSide - 1] = first;
-  }
-
-  __device__ __forceinline__ int channels() const {
-    return grid_.sizes.channels - (first_channel_ + lane * kSide);
   }
 
   __device__ __forceinline__ int64_t start(const Planes& planes) const {

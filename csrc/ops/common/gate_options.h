@@ -20,6 +20,12 @@ inline int activation_index(const Checks& checks, std::string_view activation) {
   return checks.choice("activation", activation, names(math::Activations{}));
 }
 
+using OptionalText = std::optional<std::string_view>;
+
+inline int optional_activation_index(const Checks& checks, OptionalText activation) {
+  return activation ? activation_index(checks, *activation) : math::kNoActivation;
+}
+
 using Limit = std::optional<double>;
 
 inline math::GateOptions gate_options(const Checks& checks, std::string_view activation,

@@ -13,6 +13,7 @@ _PREFIX = "fused_ops::"
 # A patched model runs its adapters in steps, of which these two give the layers' results.
 _STEPS = {"_lora_project": "lora_linear", "_lora_gate": "lora_gate"}
 _STEPS |= {"_add_group_norm": "group_norm", "_gated_add": "gated_add"}
+_STEPS |= {"_activate_channels": "activate_channels", "_channel_norm": "channel_norm"}
 
 
 def _encloses(outer: Any, inner: Any) -> bool:

@@ -1,6 +1,6 @@
 """What `patch` runs between convolutions. Each takes their biases, and may change the layout.
 
-They are for plain tensors in eager code, so each is no more than an autograd node.
+They are for plain tensors in eager code, so each is at most an autograd node.
 """
 
 from typing import Any
@@ -74,10 +74,10 @@ def _add_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return tuple(g if n else None for g, n in zip(grads, ctx.needs_input_grad, strict=True))
 
 
-def _recorded_if_needed(run: Call, record: Call) -> Call:
+def _recorded_if_needed(run: Call, record: Call | None = None) -> Call:
     def call(*args: Any) -> Any:
         try:
-            if is_grad_enabled() and private.any_requires_grad(*args):
+            if record and is_grad_enabled() and private.any_requires_grad(*args):
                 return record(*args)
             with private.below_autograd():
                 return run(*args)
@@ -96,3 +96,7 @@ add_channels = _recorded_if_needed(_add, function_of("add_channels", _add_forwar
 
 With None for the last, the result has the residual's layout.
 """
+activate_channels = _recorded_if_needed(private.operator("_activate_channels"))
+"""`activation(batch_norm(x) + residual)`, for tensors that need no gradient."""
+channel_norm = _recorded_if_needed(private.operator("_channel_norm"))
+"""A norm across the channels of each position, for tensors that need no gradient."""

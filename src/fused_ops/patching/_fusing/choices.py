@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from fused_ops._dispatch.operator import Call
 from fused_ops._runtime import torch_private as private
 from fused_ops._runtime.torch_private import is_any_autocast_enabled, is_ordinary_call
+from fused_ops.patching._fusing.probes import is_floating
 
 _TRAITS = attrgetter("__class__", "dtype", "shape", "device", "layout", "requires_grad")
 _STRIDES = Tensor.stride
@@ -46,8 +47,9 @@ def remembered(decide: Callable[..., Call | None]) -> Callable[..., Call | None]
             if len(known) >= _MOST_CALLS:
                 known.clear()
             call = decide(*tensors)
-            found = known[key] = state, call and private.likeness_test(*tensors), call
-        latest = found if found[2] else latest
+            is_testable = call or all(map(is_floating, tensors))
+            found = known[key] = state, is_testable and private.likeness_test(*tensors), call
+        latest = found if found[1] else latest
         return found[2]
 
     return choose

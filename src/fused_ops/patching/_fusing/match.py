@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fused_ops.patching._fusing.formula import Formula, applied, formula_of, upstream
 from fused_ops.patching._tracing.steps import Form, Step, steps_in
+from fused_ops.patching._tracing.trace import is_sequential
 
 
 class Plan(NamedTuple):
@@ -80,7 +81,9 @@ class Fused:
     def is_own(self) -> bool:
         """Whether it belongs to the traced method, and does not lie inside one call of a child."""
         if self.match.is_own is not None:
-            return self.match.is_own and len(self.callers) <= 1
+            # A Sequential gets no patch of its own, so its layers count as its parent's.
+            owners = [each for each in self.callers if not is_sequential(each.example)]
+            return self.match.is_own and len(owners) <= 1
         calls = {(step.instruction, *step.callers[:1]) for step in self.steps}
         return len(calls) > 1 or not self.steps[0].callers
 

@@ -26,13 +26,21 @@ from fused_ops.patching._rewriting import spans
 from fused_ops.patching._rewriting.expectations import may_hold_a_pattern
 from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._rewriting.logits import DroppedLogits
+from fused_ops.patching._rewriting.signatures import remembering_signatures
 from fused_ops.patching._syntax import source
 from fused_ops.patching._syntax.cutting import Cutter, joined, names_in
 from fused_ops.patching._syntax.errors import Line, UnsupportedError
 from fused_ops.patching._syntax.names import Names
 from fused_ops.patching._syntax.source import parsed
 from fused_ops.patching._syntax.uses import Uses, uses_after_each
-from fused_ops.patching._tracing.calls import ADAPTERS, DROPOUT, OMITTED, Calls, Integrations
+from fused_ops.patching._tracing.calls import (
+    ADAPTERS,
+    DROPOUT,
+    EVALUATING,
+    OMITTED,
+    Calls,
+    Integrations,
+)
 from fused_ops.patching._tracing.trace import Dropping, Trace
 from fused_ops.patching._tracing.tracer import Tracer
 
@@ -99,7 +107,7 @@ class FunctionRewriter:
             place = replace(place, is_first=within.is_first, is_current=within.is_current)
         self._logits = dropping and DroppedLogits(self._parameters[0], dropping.labels, names)
         original = self._tree.body[bool(ast.get_docstring(self._tree)) :]
-        body = self._block(original, place)
+        body = self._block(remembering_signatures(original, names), place)
         if self._logits:
             body = self._logits.around(body, self._findings)
         if body == original:
@@ -284,7 +292,8 @@ def _with_less_trust(place: _Place, fusions: Sequence[Fused], inlined: Sequence[
     layers = [each for each in inlined if _is_layer(each)]
     guesses = [each for each in (DROPOUT, OMITTED) if each in inlined]
     adapters = (guesses or [ADAPTERS]) if ADAPTERS in inlined else []
-    for group in (adapters, guesses, outputs, layers, inlined):
+    modes = [EVALUATING] if EVALUATING in inlined else []
+    for group in (modes, adapters, guesses, outputs, layers, inlined):
         if group and place.distrusted is not None:
             return replace(place, distrusted=place.distrusted | {*map(id, group)})
     return replace(place, distrusted=None)

@@ -11,6 +11,7 @@ from fused_ops.patching._rules import (
     adapters,
     convolutions,
     gates,
+    images,
     losses,
     modulation,
     norms,
@@ -66,11 +67,15 @@ def fuse(graph: Graph, kinds: Collection[str], drops_logits: bool) -> None:
         for step in graph.steps():
             _fuse_each(graph, "norm", convolutions.group_norm(step, None, step))
         _fuse_each(graph, "norm", convolutions.upsampled(graph))
+        _fuse_each(graph, "norm", images.batch_norms(graph))
+        _fuse_each(graph, "norm", images.channel_norms(graph))
         _fuse_each(graph, "norm", norms.of_torch(graph))
         # A modulation looks like a gated residual too, so it comes first.
         _apply(graph, _MODULATING)
         _fuse_each(graph, "norm", modulation.gated_adds(graph))
     _apply(graph, [*RULES, _DROPPING] if drops_logits else RULES)
+    if "mlp" in kinds:  # After the rules, which may take the convolution into a chain.
+        _fuse_each(graph, "mlp", images.activated_convolutions(graph))
     for match in adapters.shared_inputs(graph):
         graph.fuse("lora", match)
 

@@ -1,7 +1,7 @@
 """An activation without a gate, which is fused with the linear layers or the norm beside it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from fused_ops.patching._fusing.probes import is_floating
 from fused_ops.patching._fusing.recogniser import Pattern, Probes
 from fused_ops.patching._rules import gates
 from fused_ops.patching._rules.gate_plans import is_outside_autocast, saving_as_linear_does
-from fused_ops.patching._tracing.steps import CURVES, WIDENED, Step
+from fused_ops.patching._rules.sizes import SMALLEST_TRAINED, pays_for
+from fused_ops.patching._tracing.steps import ARITHMETIC, CURVES, WIDENED, Step
 
 _linear_act = saving_as_linear_does(quick_overload("linear_act"))
 _mlp = saving_as_linear_does(quick_overload("mlp"))
@@ -62,24 +63,36 @@ def mlp(graph: Graph, first: Match) -> Iterator[Match]:
         yield Match("mlp", arguments, (result,), planner=_plan_mlp)
 
 
+def _pays(fused: Fused) -> Callable[..., bool]:
+    """An activation that is written out in several steps makes the fusion pay at any size."""
+    if sum(step.operation in CURVES | ARITHMETIC for step in fused.steps) > 1:
+        return lambda *_: True
+
+    def pays(x: Tensor, weight: Tensor) -> bool:
+        """On a CPU the gain is only a tensor less, so that needs a large one in inference too."""
+        hidden = x.shape[:-1].numel() * weight.shape[0]
+        return pays_for(hidden, x, weight) if x.is_cuda else hidden >= SMALLEST_TRAINED["cpu"]
+
+    return pays
+
+
 def _plan_linear_act(fused: Fused) -> Plan:
-    autocast_may_widen = any(step.operation in WIDENED for step in fused.steps)
+    autocast_may_widen, pays = any(step.operation in WIDENED for step in fused.steps), _pays(fused)
 
     def choose(x: Any, weight: Any, bias: Any) -> Call | None:
-        is_plain = is_floating(x) and are_plain_layers([weight], [bias])
-        return (
-            _linear_act if is_plain and (not autocast_may_widen or is_outside_autocast(x)) else None
-        )
+        is_taken = is_floating(x) and are_plain_layers([weight], [bias]) and pays(x, weight)
+        keeps_dtype = is_taken and (not autocast_may_widen or is_outside_autocast(x))
+        return _linear_act if keeps_dtype else None
 
     return Plan(choose, fused.match.arguments[:3], fused.match.arguments)
 
 
-def _choose_mlp(x: Any, weight: Any, out_weight: Any, bias: Any, out_bias: Any) -> Call | None:
-    """A checkpoint would recompute the last layer with the rest, which it else leaves out."""
-    is_plain = is_floating(x) and are_plain_layers([weight, out_weight], [bias, out_bias])
-    return _mlp if is_plain and not saved_tensor_hooks() else None
-
-
 def _plan_mlp(fused: Fused) -> Plan:
-    arguments = fused.match.arguments
-    return Plan(_choose_mlp, [*arguments[:3], *arguments[4:]], arguments)
+    arguments, pays = fused.match.arguments, _pays(fused)
+
+    def choose(x: Any, weight: Any, out_weight: Any, bias: Any, out_bias: Any) -> Call | None:
+        """A checkpoint would recompute the last layer with the rest, which it else leaves out."""
+        is_plain = is_floating(x) and are_plain_layers([weight, out_weight], [bias, out_bias])
+        return _mlp if is_plain and not saved_tensor_hooks() and pays(x, weight) else None
+
+    return Plan(choose, [*arguments[:3], *arguments[4:]], arguments)

@@ -24,18 +24,19 @@ from fused_ops.patching._fusing.choices import remembered
 from fused_ops.patching._fusing.formula import formula_of
 from fused_ops.patching._fusing.match import Fused, Plan
 from fused_ops.patching._fusing.probes import is_floating
+from fused_ops.patching._rules.sizes import is_worth_a_node
 from fused_ops.patching._tracing.steps import steps_in
 
 _FORMATS = {4: channels_last, 5: torch.channels_last_3d}
 
 
-def _is_channels_last(x: Tensor) -> bool:
+def has_channels_last(x: Tensor) -> bool:
     """As norms and convolutions see it. Unlike a sum, they mind the stride of a lone sample."""
     is_innermost = x.dim() > 3 and x.stride(1) == 1 and x.stride(-1) > 1
     return is_innermost and x.stride(0) >= x.shape[2] * x.stride(2)
 
 
-def _is_dense(x: Any) -> bool:
+def is_dense(x: Any) -> bool:
     if not (is_floating(x) and 3 <= x.dim() <= 5 and x.numel() and x.shape[1] > 1):
         return False
     return x.is_contiguous() or x.dim() == 3 or x.is_contiguous(memory_format=_FORMATS[x.dim()])  # type: ignore[no-any-return]
@@ -53,7 +54,7 @@ def _torchs_norm(
     return not result.is_contiguous(), result.dtype != x.dtype
 
 
-def _are_vectors(x: Tensor, size: int, autocasts: bool, *vectors: Any) -> bool:
+def are_vectors(x: Tensor, size: int, autocasts: bool, *vectors: Any) -> bool:
     return all(
         each is None
         or (
@@ -69,7 +70,7 @@ def _are_vectors(x: Tensor, size: int, autocasts: bool, *vectors: Any) -> bool:
 
 
 def _takes_norm(x: Tensor, channels: int, autocasts: bool, groups: int, *vectors: Any) -> bool:
-    return channels % groups == 0 and _are_vectors(x, channels, autocasts, *vectors)
+    return channels % groups == 0 and are_vectors(x, channels, autocasts, *vectors)
 
 
 def _needs_copy(x: Tensor, is_exposed: bool, *trained: Any) -> bool:
@@ -78,7 +79,7 @@ def _needs_copy(x: Tensor, is_exposed: bool, *trained: Any) -> bool:
     return is_exposed and is_copied and is_grad_enabled() and private.any_requires_grad(x, *trained)
 
 
-def _plan(fused: Fused, decide: Callable[..., Call | None]) -> Plan:
+def plan_by(fused: Fused, decide: Callable[..., Call | None]) -> Plan:
     """`decide` gets the match's arguments, once for each kind of call. So does what it returns."""
     tensors = [*dict.fromkeys(steps_in(fused.match.arguments))]
     arguments_of = formula_of(tensors, fused.match.arguments).function
@@ -96,18 +97,20 @@ def plan_norm(fused: Fused) -> Plan:
 
     def decide(x: Any, groups: int, weight: Any, bias: Any, *_: Any) -> Call | None:
         autocasts = autocast.is_enabled(x.device.type)
-        if not (_is_dense(x) and x.numel() > len(x) * x.shape[1]):
+        if not (is_dense(x) and x.numel() > len(x) * x.shape[1]):
             return None
         if not _takes_norm(x, x.shape[1], autocasts, groups, weight, bias):
             return None
-        is_last, widens = _torchs_norm(x.device, x.dim(), _is_channels_last(x), autocasts)
+        if not is_worth_a_node(x, weight, bias):
+            return None
+        is_last, widens = _torchs_norm(x.device, x.dim(), has_channels_last(x), autocasts)
         prepare = Tensor.clone if _needs_copy(x, is_exposed, weight, bias) else None
         prepare = Tensor.float if widens and x.itemsize == 2 else prepare  # type: ignore[assignment]
         return lambda x, *others: add_group_norm(
             prepare(x) if prepare else x, *others, None, None, is_last
         )
 
-    return _plan(fused, decide)
+    return plan_by(fused, decide)
 
 
 def _size_after(sizes: Sequence[int], weight: Tensor, options: Sequence[Any]) -> Sequence[int]:
@@ -128,14 +131,14 @@ def _shape_after(x: Tensor, shape: Any, convolution: Any, autocasts: bool) -> tu
     weight, bias, options = convolution
     if not (is_floating(weight) and weight.dim() == 4 and weight.shape[1] == shape[1]):
         return ()
-    if not _are_vectors(x, len(weight), autocasts, bias) or weight.shape[0] < 2:
+    if not are_vectors(x, len(weight), autocasts, bias) or weight.shape[0] < 2:
         return ()
     return shape[0], weight.shape[0], *_size_after(shape[2:], weight, options)
 
 
 def _takes_images(x: Any) -> bool:
     """In float64, the layout of a convolution's result on a GPU follows other rules."""
-    return _is_dense(x) and x.dim() == 4 and not (x.is_cuda and x.itemsize == 8)
+    return is_dense(x) and x.dim() == 4 and not (x.is_cuda and x.itemsize == 8)
 
 
 def _takes_chain(x: Any, stages: Any, ending: Any) -> bool:
@@ -160,7 +163,7 @@ def _takes_chain(x: Any, stages: Any, ending: Any) -> bool:
     if not ending:
         return True
     residual, shortcut, _, _ = ending
-    if not (_is_dense(residual) and residual.dim() == 4 and residual.device == x.device):
+    if not (is_dense(residual) and residual.dim() == 4 and residual.device == x.device):
         return False
     own = _shape_after(x, residual.shape, shortcut, autocasts) if shortcut else residual.shape
     return bool(own == shape)
@@ -183,12 +186,12 @@ def plan_chain(fused: Fused) -> Plan:
     are_addends_exposed = [addend in fused.exposed for addend, *_ in all_stages]
 
     def decide(x: Any, stages: Any, ending: Any) -> Call | None:
-        if not _takes_chain(x, stages, ending):
+        if not (_takes_chain(x, stages, ending) and is_worth_a_node(x, *stages[0][1][1:3])):
             return None
-        autocasts, is_last = autocast.is_enabled(x.device.type), _is_channels_last(x)
+        autocasts, is_last = autocast.is_enabled(x.device.type), has_channels_last(x)
         prefers_last, layouts = _prefers_channels_last(x, stages[0][2][0]), []
         for _, _, (weight, _, _) in stages:
-            is_last = _torchs_norm(x.device, 4, is_last, autocasts)[0] or _is_channels_last(weight)
+            is_last = _torchs_norm(x.device, 4, is_last, autocasts)[0] or has_channels_last(weight)
             layouts.append(prefers_last or is_last)
         copies = [each and is_grad_enabled() for each in are_addends_exposed]
         outward = None if ending and ending[2] else is_last  # A sum has its first term's layout.
@@ -197,7 +200,7 @@ def plan_chain(fused: Fused) -> Plan:
             _chain, copies_input, [*zip(layouts, copies, strict=True)], outward
         )
 
-    return _plan(fused, decide)
+    return plan_by(fused, decide)
 
 
 def _chain(
@@ -222,10 +225,10 @@ def _upsampled_convolution(x: Tensor, resizing: dict[str, Any], convolution: Any
     x = F.interpolate(x, **resizing)
     if x.numel() <= x.shape[:2].numel() or not _prefers_channels_last(x, weight):
         return F.conv2d(x, weight, bias, *options)
-    is_last = _is_channels_last(x)
+    is_last = has_channels_last(x)
     x = x if is_last else add_channels(x, None, None, None, 1.0, True)
     x = F.conv2d(x, weight, None, *options)
-    return add_channels(x, bias, None, None, 1.0, is_last or _is_channels_last(weight))
+    return add_channels(x, bias, None, None, 1.0, is_last or has_channels_last(weight))
 
 
 def plan_upsampled(fused: Fused) -> Plan:
@@ -234,4 +237,4 @@ def plan_upsampled(fused: Fused) -> Plan:
         is_taken = _takes_images(x) and _shape_after(x, x.shape, convolution, autocasts)
         return _upsampled_convolution if is_taken else None
 
-    return _plan(fused, decide)
+    return plan_by(fused, decide)

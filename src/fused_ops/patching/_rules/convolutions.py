@@ -30,13 +30,16 @@ def group_norm(norm: Step, activation: str | None, result: Step) -> Iterator[Mat
         yield Match("group_norm", arguments, (result,), planner=plan_norm, is_own=True)
 
 
-def _convolution(step: Step) -> tuple[Any, ...]:
-    """The input, the weight, the bias and the options of an ordinary one. Else nothing."""
+def parts_of_convolution(step: Step, is_grouped: bool = False) -> tuple[Any, ...]:
+    """The input, the weight, the bias and the options of a 2-D one. Else nothing.
+
+    It may have groups only with `is_grouped`, and then their number is the last option.
+    """
     defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
     named = defaults | step.named("input", "weight", *defaults)
-    if step.operation != "conv2d" or named["groups"] != 1:
+    if step.operation != "conv2d" or not (is_grouped or named["groups"] == 1):
         return ()
-    options = named["stride"], named["padding"], named["dilation"]
+    options = named["stride"], named["padding"], named["dilation"], *[named["groups"]] * is_grouped
     return named["input"], named["weight"], named["bias"], options
 
 
@@ -47,7 +50,7 @@ def _chain(x: Step, stages: tuple[Any, ...], ending: Any, result: Step) -> Match
 def stage(graph: Graph, norm: Match) -> Iterator[Match]:
     x, *options = norm.arguments
     for user in graph.users[norm.results[0]]:
-        if (parts := _convolution(user)) and parts[0] in norm.results:
+        if (parts := parts_of_convolution(user)) and parts[0] in norm.results:
             yield _chain(x, ((None, tuple(options), parts[1:]),), None, user)
 
 
@@ -66,7 +69,7 @@ def residual(graph: Graph, chain: Match) -> Iterator[Match]:
     for total in () if ending else graph.users[result]:
         if not (other := other_operand(total, "add", result)):
             continue
-        parts = _convolution(other)
+        parts = parts_of_convolution(other)
         sources = [(parts[0], parts[1:])] if parts else []
         quotients = [
             (user, 1 / user.args[1])
@@ -81,7 +84,7 @@ def residual(graph: Graph, chain: Match) -> Iterator[Match]:
 def upsampled(graph: Graph) -> Iterator[Match]:
     """A convolution of enlarged images, which are the largest tensors of a decoder."""
     for step in graph.steps():
-        if (parts := _convolution(step)) and parts[0].operation == "interpolate":
+        if (parts := parts_of_convolution(step)) and parts[0].operation == "interpolate":
             resizing = parts[0].named("input", "size", "scale_factor", "mode", "align_corners")
             arguments = resizing.pop("input"), resizing, parts[1:]
             if len(parts[0].args) <= 5 and not steps_in(resizing):

@@ -9,7 +9,8 @@ from fused_ops._dispatch.checks import widened
 from fused_ops.patching._fusing.formula import after_moves, applied
 from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
-from fused_ops.patching._rules.norms import is_worth_a_node, other_operand, terms_of
+from fused_ops.patching._rules.norms import other_operand, terms_of
+from fused_ops.patching._rules.sizes import is_worth_a_node
 from fused_ops.patching._tracing.steps import VIEWS, Step, before_casts
 
 
@@ -86,7 +87,7 @@ def _is_worth_gating(*tensors: Tensor) -> bool:
     """Two of PyTorch's small kernels cost the host less than our autograd node."""
     largest = max(tensors, key=Tensor.numel)
     has_same_width = all(each.shape[-1:] == largest.shape[-1:] for each in tensors)
-    return has_same_width and is_worth_a_node(largest, *tensors)
+    return has_same_width and is_worth_a_node(*tensors)
 
 
 def _may_be_gate(step: Step) -> bool:

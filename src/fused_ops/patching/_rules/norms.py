@@ -10,18 +10,16 @@ from fused_ops.patching._fusing.graph import Graph
 from fused_ops.patching._fusing.match import Match
 from fused_ops.patching._fusing.probes import probe
 from fused_ops.patching._fusing.recogniser import Pattern, Probes
+from fused_ops.patching._rules.sizes import is_worth_a_node
 from fused_ops.patching._tracing.steps import ARITHMETIC, REDUCTIONS, Step, before_casts
 
-SMALLEST_TRAINED = 2**22
-"""Below so many elements on a GPU, our autograd node costs the host more than our kernels gain."""
 
-
-def _understands(step: Step) -> bool:
+def understands(step: Step, dim: int = -1) -> bool:
     """Each is smooth, and treats every row and feature alike."""
     if step.operation in REDUCTIONS:
         named = step.named("input", "dim")
         keywords = {"input", "dim", "keepdim", "keepdims", "unbiased", "correction"}
-        return keywords.issuperset(named) and named.get("dim") in (-1, [-1], (-1,))
+        return keywords.issuperset(named) and named.get("dim") in (dim, [dim], (dim,))
     return step.is_cast or (step.operation in ARITHMETIC and not step.kwargs)
 
 
@@ -48,7 +46,7 @@ def _candidates(result: Step, inputs: Sequence[Step], numbers: Sequence[float]) 
         yield Match("layer_norm", (x, weight, bias, eps), (result,))
 
 
-PATTERN = Pattern("norm", 3, _understands, _is_plausible, _probes, _candidates)
+PATTERN = Pattern("norm", 3, understands, _is_plausible, _probes, _candidates)
 
 
 def terms_of(step: Step, operation: str) -> Sequence[Step]:
@@ -62,13 +60,12 @@ def other_operand(step: Step, operation: str, known: Step) -> Step | None:
     return others[0] if len(others) == 1 else None
 
 
-def is_worth_a_node(x: torch.Tensor, *parameters: torch.Tensor) -> bool:
-    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (x, *parameters))
-    return not (x.is_cuda and is_trained and x.numel() < SMALLEST_TRAINED)
-
-
 def of_torch(graph: Graph) -> Iterator[Match]:
-    """PyTorch's own functions. Its layer norm is fast enough that no method is rewritten for it."""
+    """PyTorch's own functions.
+
+    No method is rewritten for its layer norm alone, except for one of an image's channels: PyTorch's
+    kernel is slow for such narrow rows.
+    """
     for step in graph.steps():
         is_layer = step.operation == "layer_norm"
         if not is_layer and step.operation != "rms_norm":
@@ -83,7 +80,8 @@ def of_torch(graph: Graph) -> Iterator[Match]:
         for source in dict.fromkeys([graph.before_own_casts(named["input"]), named["input"]]):
             for result in graph.casts_of(step):
                 is_bare = result is step and source is named["input"]
-                options: Any = {"is_own": not is_layer, "is_worthwhile": is_worth_a_node}
+                is_own = not is_layer or source.operation == "permute"
+                options: Any = {"is_own": is_own, "is_worthwhile": is_worth_a_node}
                 arguments = source, weight, *others
                 yield Match(step.operation, arguments, (result,), **options if is_bare else {})
 
@@ -97,4 +95,5 @@ def add_rms_norm(graph: Graph, norm: Match) -> Iterator[Match]:
 def add_layer_norm(graph: Graph, norm: Match) -> Iterator[Match]:
     total, *others = norm.arguments
     if terms := terms_of(total, "add"):
-        yield Match("add_layer_norm", (*terms, *others), (*norm.results, total))
+        arguments, results = (*terms, *others), (*norm.results, total)
+        yield Match("add_layer_norm", arguments, results, is_worthwhile=norm.is_worthwhile)

@@ -33,14 +33,17 @@ from fused_ops.patching._tracing.steps import (
 )
 from fused_ops.patching._tracing.trace import Trace, is_constant
 
-DROPOUT, _LINEAR = stock(F.dropout), stock(nn.Linear.forward)
+DROPOUT, _LINEAR, _BATCH_NORM = stock(F.dropout), stock(nn.Linear.forward), stock(F.batch_norm)
 OMITTED = object()
 """Stands for the guess that an argument is None, if the code asks that and has no other default."""
 ADAPTERS = object()
 """Stands for the guess that the layers with adapters stay as they are."""
+EVALUATING = object()
+"""Stands for the guess that batch norms are in evaluation mode."""
 # For a rotation's tables the guess is the opposite, so that a norm before it can join the rotation.
 _USUALLY_GIVEN = re.compile("rotary|rope")
 _DEEPEST = 8
+_NEW_TENSORS = "linear", "group_norm", "batch_norm", "conv2d", "iadd"
 _BUILTINS = {abs, bool, float, int, len, max, min, pow, slice, tuple}
 
 
@@ -85,6 +88,7 @@ class Calls:
         self.inlined: list[Any] = []
         self.overwritten: list[Step] = []
         self._depth = 0
+        trace.may_assume_evaluation = id(EVALUATING) not in distrusted
 
     def is_none(self, value: Any) -> bool:
         is_variable = isinstance(value, Step) and value.form == Form.VARIABLE
@@ -242,23 +246,53 @@ class Calls:
                 return self._record(DROPPED, Form.FUNCTION, function, [given.pop("input")], given)
         if function is torch.empty_like and len(args) == 1 and not kwargs:
             return Unfilled(args[0], {})
-        if name in (*TORCH_NORMS, "conv2d"):  # The rules must know which parameters exist.
+        if name in (
+            *TORCH_NORMS,
+            "conv2d",
+            "batch_norm",
+        ):  # The rules must know which parameters exist.
             args = [
                 None if _is_absent(each) and self.trace.is_none(each) else each for each in args
             ]
         if name not in self.vocabulary or {"out", "**"} & kwargs.keys():
             raise UnsupportedError(f"it calls `{name}`")
+        if name == "batch_norm":
+            self._check_that_statistics_are_fixed(function, args, kwargs)
         if name in ("silu", "relu"):
             (first, *flags), kwargs = self.trace.plain([*args, *kwargs.values()]), {}
-            is_unshared = not any(first in step.operands() for step in self.trace.steps)
+            may_overwrite = self._is_new(first)
             step = self._record(name, Form.FUNCTION, function, [first], {})
-            # Nobody can tell that it works in place, if nothing else gets a layer's new result.
-            is_new = first.operation in ("linear", "group_norm")
-            if any(flags) and not (flags == [True] and is_new and is_unshared):
+            if any(flags) and not (flags == [True] and may_overwrite):
                 raise UnsupportedError(f"its `{name}` works in place")
             self.overwritten += [first] if any(flags) else []
             return step
         return self._record(name, Form.FUNCTION, function, args, kwargs)
+
+    def _check_that_statistics_are_fixed(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """In training it writes to them. The arguments must be as torch's modules give them."""
+        is_usual = function is _BATCH_NORM and len(args) == 8 and not kwargs
+        if not (is_usual and self.trace.may_assume_evaluation):
+            raise UnsupportedError("it calls `batch_norm`")
+        is_training, _, eps = self.trace.plain((*args[5:],))
+        if is_training is not False or None in args[1:3] or not (type(eps) is float and eps > 0):
+            raise UnsupportedError("its batch norm may be in training mode")
+        self.inlined.append(EVALUATING)
+
+    def _is_new(self, step: Any) -> bool:
+        """Whether it is a layer's result that nothing has used. Nobody can tell a write to that."""
+        is_shared = any(step in each.operands() for each in self.trace.steps)
+        return isinstance(step, Step) and step.operation in _NEW_TENSORS and not is_shared
+
+    def add_in_place(self, total: Any, term: Any) -> Any:
+        if "add_" in self.vocabulary:
+            return self.method(total, "add_", [term], {})
+        if not (self._is_new(total) and total.operation == "batch_norm"):
+            raise UnsupportedError("it adds to a tensor in place")
+        step = self._record("iadd", Form.FUNCTION, operator.iadd, [total, term], {})
+        self.overwritten.append(total)
+        return step
 
     def is_linear(self, module: nn.Module) -> bool:
         """A wrapper counts too. It may be taken off later, and until then the guards fail."""

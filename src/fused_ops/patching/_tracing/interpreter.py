@@ -28,6 +28,7 @@ from fused_ops.patching._tracing.writer import BINARY
 
 RESULT = "return"
 """The variable that holds what a function returns. No real one can have that name."""
+_MEASURING_BUILTINS = {"all", "any", "enumerate", "len", "range", "str"}
 _UNDECIDED = "it branches on what is known only at run time"
 
 
@@ -69,6 +70,7 @@ class Calls(Protocol):
     def attribute(self, owner: Any, name: str) -> Any: ...
     def apply(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def is_none(self, value: Any) -> bool: ...
+    def add_in_place(self, total: Any, term: Any) -> Any: ...
 
 
 class Interpreter:
@@ -97,9 +99,9 @@ class Interpreter:
                     self._assign(target, value)
             case ast.AnnAssign(value=ast.expr() as given):
                 self._assign(node.target, self.evaluate(given))
-            case ast.AugAssign(target=ast.Name(), op=ast.Add()) if "add_" in self.calls.vocabulary:
+            case ast.AugAssign(target=ast.Name(), op=ast.Add()):
                 total, term = self.evaluate(node.target), self.evaluate(node.value)
-                self._assign(node.target, self.calls.method(total, "add_", [term], {}))
+                self._assign(node.target, self.calls.add_in_place(total, term))
             case ast.Return():
                 self.variables[RESULT] = self.evaluate(node.value) if node.value else None
             case ast.If():
@@ -114,6 +116,8 @@ class Interpreter:
                 self._import(node)
             case ast.FunctionDef(decorator_list=[], args=ast.arguments(defaults=[], kwonlyargs=[])):
                 self._define(node)
+            case ast.Expr(value=ast.Call()) if is_from_torch(self.function):  # It checks an input.
+                self.evaluate(node.value)
             case ast.Pass() | ast.Expr(value=ast.Constant()):
                 pass
             case _:
@@ -299,11 +303,13 @@ class Interpreter:
             case ast.BoolOp():
                 for each in node.values[:-1]:
                     value = self.trace.plain(self.evaluate(each))
+                    if _is_measure(value) and self._only_measures(node):
+                        return self._as_function(ast.Return(node), "measure")
                     if self._truth(value) is isinstance(node.op, ast.Or):
                         return value
                 return self.evaluate(node.values[-1])
             case ast.IfExp():
-                return self.evaluate(node.body if self.decide(node.test) else node.orelse)
+                return self._choose(node)
             case ast.NamedExpr():
                 self._assign(node.target, value := self.evaluate(node.value))
                 return value
@@ -314,6 +320,19 @@ class Interpreter:
             case ast.ListComp(generators=[loop]) | ast.GeneratorExp(generators=[loop]):
                 return self._comprehension(node, loop)
         raise UnsupportedError(f"it computes `{ast.unparse(node)}`")
+
+    def _choose(self, node: ast.IfExp) -> Any:
+        """Both sides are taken at once if they only cast, as in `_branch`."""
+        condition = self._condition(node.test)
+        if not _is_measure(condition):
+            return self.evaluate(node.body if self._truth(condition) else node.orelse)
+        first = len(self.trace.steps)
+        if_true, if_false = self.evaluate(node.body), self.evaluate(node.orelse)
+        only_casts = all(step.is_cast or step.is_measure for step in self.trace.steps[first:])
+        source = before_casts(if_true)
+        if not (only_casts and isinstance(source, Step) and source is before_casts(if_false)):
+            raise UnsupportedError(_UNDECIDED)
+        return self.calls.apply(cast_if, if_true, if_false, condition)
 
     def _item(self, container: Any, index: Any) -> Any:
         if isinstance(container, Step) and not container.is_known:
@@ -368,12 +387,21 @@ class Interpreter:
         """Such as `[size if i == 1 else 1 for i, size in enumerate(x.shape)]`."""
         attributes = [part for part in ast.walk(node) if isinstance(part, ast.Attribute)]
         measured = {id(part.value) for part in attributes}
-        own = {name.id for name in names_in(node, ast.Store)} | {"enumerate", "range", "len"}
+        attributes = [part for part in attributes if not self._names_a_dtype(part)]
+        own = {name.id for name in names_in(node, ast.Store)} | _MEASURING_BUILTINS
         others = [n.id for n in names_in(node) if id(n) not in measured and n.id not in own]
         values = leaves([self.variables.get(name, object()) for name in others])
         return all(part.attr in MEASURES for part in attributes) and all(
             is_constant(value) or any(s.is_measure for s in steps_in(value)) for value in values
         )
+
+    def _names_a_dtype(self, node: ast.Attribute) -> bool:
+        is_of_torch = self.function.__globals__.get(getattr(node.value, "id", "")) is torch
+        return is_of_torch and type(vars(torch).get(node.attr)) is torch.dtype
+
+
+def _is_measure(value: Any) -> bool:
+    return isinstance(value, Step) and value.is_measure
 
 
 def _is_device_type(value: Any) -> bool:

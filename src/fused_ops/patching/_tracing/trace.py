@@ -22,6 +22,7 @@ from fused_ops.patching._tracing.steps import UNKNOWN, Form, Step, leaves, map_l
 from fused_ops.patching._tracing.writer import Writer
 
 PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
+_MOST_MODULES = 16
 _PASSIVE_DESCRIPTORS = (types.FunctionType, types.MemberDescriptorType, staticmethod)
 
 
@@ -38,6 +39,12 @@ def storage_of(owner: Any, name: str) -> str | None:
     if isinstance(owner, nn.Module) and name not in vars(owner) and not hasattr(type(owner), name):
         return next((s for s in (CHILDREN, PARAMETERS, BUFFERS) if name in vars(owner)[s]), None)
     return None
+
+
+def is_sequential(value: Any) -> bool:
+    """Also for a subclass that only fills itself."""
+    methods = "forward", "__iter__", "__getitem__"
+    return all(getattr(type(value), name, None) is getattr(nn.Sequential, name) for name in methods)
 
 
 def is_computed(owner: Any, name: str) -> bool:
@@ -77,6 +84,8 @@ class Trace:
         """Gets the names of the attributes whose values mattered."""
         self.instruction, self.stretch = 0, (0, 0)
         self.callers: tuple[Step, ...] = ()
+        self.may_assume_evaluation = False
+        """Whether to trace a batch norm as if it were in evaluation mode, behind a guard."""
 
     def add(self, operation: str, form: Form, target: Any, /, *args: Any, **kwargs: Any) -> Step:
         step = Step(operation, form, target, args, kwargs)
@@ -134,6 +143,9 @@ class Trace:
             if item.target == "training":  # The mode changes too often to be taken as fixed.
                 if self.dropping:
                     self.guard(f"{item.path} is True", is_about_call=True)
+                elif self._assumes_evaluation_of(item.args[0].example):
+                    self.guard(f"{item.path} is False", is_about_call=True)
+                    return False
                 return bool(self.dropping) or item
             if not is_constant(item.example):
                 return item
@@ -147,6 +159,12 @@ class Trace:
             return map_leaves(lambda same: same, item.example)
 
         return map_leaves(leaf, value)
+
+    def _assumes_evaluation_of(self, module: Any) -> bool:
+        """Not deep in a large child, or one trace would go through a whole convolutional network."""
+        if not (self.may_assume_evaluation and storage_of(module, "running_mean") == BUFFERS):
+            return False
+        return all(len([*each.example.modules()]) <= _MOST_MODULES for each in self.callers[:1])
 
     def outer_variable(self, function: types.FunctionType, name: str) -> Any:
         """One that a function finds in its closure, its globals or the builtins."""
@@ -207,7 +225,7 @@ class Trace:
     def items(self, container: Step) -> list[Step]:
         """Of a known sequence."""
         example = container.example
-        if type(example) not in (tuple, list, nn.ModuleList, nn.Sequential):
+        if type(example) not in (tuple, list, nn.ModuleList) and not is_sequential(example):
             raise UnsupportedError(f"it looks into a {type(example).__name__}")
         if isinstance(example, nn.Module):  # Indexing it would take microseconds.
             names = [*vars(example)[CHILDREN]]

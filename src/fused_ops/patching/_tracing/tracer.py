@@ -95,7 +95,8 @@ class Tracer:
                 del items[count:]
 
     def _refuse_hidden_sharing(self) -> None:
-        overwritten = self.calls.overwritten
+        is_last = RESULT in self.variables and not self.trace.function.__code__.co_cellvars
+        overwritten = [] if is_last else self.calls.overwritten
         for name, value in self.variables.items():
             # New code would make a list anew for each variable that holds it.
             may_change = _has_list(value) or (overwritten and {*overwritten} & {*steps_in(value)})
