@@ -40,6 +40,8 @@ def _language_model(full: bool, kind: str, **sizes: int) -> Model:
         "num_hidden_layers": 2,
         "head_dim": 8,
         "vocab_size": 1024,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
     }
     sizes |= {} if full else {name: size for name, size in tiny.items() if name in sizes}
     config = AutoConfig.for_model(kind, max_position_embeddings=4096, **sizes)
@@ -109,6 +111,24 @@ def moe(full: bool) -> Model:
         head_dim=128,
         vocab_size=16384,
     )
+
+
+def qwen3_5(full: bool) -> Model:
+    """Eight layers of Qwen3.5 0.8B, six of them with linear attention, on two sequences."""
+    model = _language_model(
+        full,
+        "qwen3_5_text",
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_hidden_layers=8,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_key_heads=16,
+        linear_num_value_heads=16,
+        vocab_size=248320,
+        tie_word_embeddings=True,
+    )
+    return Model(model.module, [_tokens(full, 2, 2048)])
 
 
 def stable_diffusion(full: bool) -> Model:

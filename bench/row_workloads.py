@@ -6,7 +6,7 @@ from torch import Tensor
 from workloads import Workload, liger_rival, ops
 
 
-def _plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
@@ -17,7 +17,7 @@ def rms_norm(
     return Workload(
         f"rms_norm {rows}x{width}",
         ops.rms_norm,
-        _plain_rms_norm,
+        plain_rms_norm,
         [(rows, width)],
         dtype,
         training,
@@ -31,7 +31,7 @@ def add_rms_norm(
     rows: int, width: int, dtype: torch.dtype = torch.bfloat16, training: bool = False
 ) -> Workload:
     def plain(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return _plain_rms_norm(total := x + residual, weight), total
+        return plain_rms_norm(total := x + residual, weight), total
 
     return Workload(
         f"add_rms_norm {rows}x{width}",
@@ -177,7 +177,7 @@ def rms_rotary(
         f"rms_rotary {batch}x{length}x{heads}x{size}",
         lambda x, weight, cos, sin: ops.rms_rotary(x.transpose(1, 2), weight, cos, sin),
         lambda x, weight, *tables: _plain_rotary(
-            _plain_rms_norm(x, weight).transpose(1, 2), *tables
+            plain_rms_norm(x, weight).transpose(1, 2), *tables
         ),
         [(batch, length, heads, size)],
         dtype,

@@ -19,6 +19,7 @@ MODELS = {
     "llama_8b": "Llama 8B",
     "qwen3": "Qwen3 0.6B",
     "moe": "Qwen3 MoE",
+    "qwen3_5": "Qwen3.5",
     "modernbert": "ModernBERT-base",
     "flan_t5": "flan-T5-base",
     "bert": "BERT base",
@@ -39,7 +40,7 @@ STEPS = {
     "checkpointing": "checkpointed",
     "autocast": "mixed precision",
 }
-_ROW_WORDS = ("norm", "rotary", "cross_entropy")
+_ROW_WORDS = ("norm", "rotary", "cross_entropy", "conv1d")
 CONTENDERS = {
     "eager": "Eager",
     "ours": "Patched",
@@ -135,6 +136,24 @@ def lora_linear(saved: Results) -> str:
     rows = (row(*item) for item in saved.group("device").items() if "lora" in item[0])
     head = ["Rows, K, outputs", "Ours", "Eager", "Compile", "The base alone"]
     return _table([*head, "Peak MiB: ours / eager / compile"], rows)
+
+
+def delta_rule(saved: Results) -> str:
+    def row(name: str, case: Case) -> list[str]:
+        shape = _title(name).split(" ", 1)[1].replace("×", ", ")
+        ratios = (
+            _ratio(case, peer) if peer in case["ratios"] else "–" for peer in ("eager", "fla")
+        )
+        return [shape, _time(case), *ratios, _mebibytes(case, "ours", "eager")]
+
+    rows = (row(*item) for item in saved.group("device").items() if "delta_rule" in item[0])
+    head = [
+        "Batch, tokens, heads, features",
+        "Ours",
+        "transformers' loop",
+        "flash-linear-attention",
+    ]
+    return _table([*head, "Peak MiB: ours / the loop"], rows)
 
 
 def _bound_by_memory(saved: Results, of_rows: bool) -> str:

@@ -29,6 +29,7 @@ GENERATION = [
     ("qwen3", 16, 1024, {"eager": 7}),
     ("moe", 1, 128, {"eager": 6}),
     ("moe", 16, 1024, {"eager": 3.7}),
+    ("qwen3_5", 1, 128, {"eager": 6}),
 ]
 
 

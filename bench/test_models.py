@@ -103,6 +103,8 @@ ROWS = [
     ("moe", "prefill", 2.1, True),
     ("moe", "decoding", 1.6, False),
     ("moe", "training", 2.0, True),
+    ("qwen3_5", "prefill", 3.2, False),
+    ("qwen3_5", "training", 4.5, False),
     ("modernbert", "inference", 2.3, True),
     ("modernbert", "training", 1.85, True),
     ("flan_t5", "inference", 1.35, False),

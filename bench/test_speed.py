@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import pytest
 import torch
 from conftest import Compare, Targets
+from hybrid_workloads import causal_conv1d, gated_delta_rule, gated_rms_norm
 from expert_workloads import gated_experts
 from loss_workloads import cross_entropy, linear_cross_entropy, linear_log_probs
 from results import TIE
@@ -89,9 +90,17 @@ ROWS: list[tuple[Workload, Targets]] = [
             (group_norm, (1, 256, 512), "ceiling", (0.85, 0.75)),
             (group_norm, (1, 256, 512, True), "ceiling", (0.85, 0.75)),
             (group_norm, (8, 320, 64, True), "compile", (1.4, 1.8)),
+            (gated_rms_norm, (131072, 128), "ceiling", (0.88, 0.80)),
+            (causal_conv1d, (8, 2048, 6144), "ceiling", (0.85, 0.75)),
         ]
         for training, target in zip((False, True), targets, strict=True)
     ),
+]
+
+DELTA_RULE: list[tuple[Workload, Targets]] = [
+    (gated_delta_rule(*sizes, training=training), {"fla": 1.0})
+    for sizes in [(2, 2048), (8, 2048), (1, 16384)]
+    for training in (False, True)
 ]
 
 LINEAR: list[tuple[Workload, Targets]] = [
@@ -231,7 +240,7 @@ def on_gpu(
 
 
 @needs_gpu
-@over([*DEVICE, *ROWS, *LINEAR, *LORA, *LOSSES, *EXPERTS])
+@over([*DEVICE, *ROWS, *DELTA_RULE, *LINEAR, *LORA, *LOSSES, *EXPERTS])
 def test_device(compare: Compare, row: tuple[Workload, Targets]) -> None:
     on_gpu(compare, *row)
 

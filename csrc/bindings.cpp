@@ -4,17 +4,17 @@
 
 namespace fused_ops::ops {
 
-extern const Family kChannels, kMlp, kModulation, kDecoding, kExperts, kExpertsBackward, kGated,
-    kLinear, kLinearBackward, kLinearLosses, kLora, kLoraBackward, kLosses, kMasked, kNorms,
-    kReductions, kRotations, kWelsch, kWeightedWelsch;
+extern const Family kCausalConv, kDeltaRule, kGatedNorm, kChannels, kMlp, kModulation, kDecoding,
+    kExperts, kExpertsBackward, kGated, kLinear, kLinearBackward, kLinearLosses, kLora,
+    kLoraBackward, kLosses, kMasked, kNorms, kReductions, kRotations, kWelsch, kWeightedWelsch;
 
 namespace {
 
 constexpr const Family* kFamilies[] = {
-    &kChannels,      &kMlp,    &kModulation,     &kDecoding,     &kExperts,   &kExpertsBackward,
-    &kGated,         &kLinear, &kLinearBackward, &kLinearLosses, &kLora,      &kLoraBackward,
-    &kLosses,        &kMasked, &kNorms,          &kReductions,   &kRotations, &kWelsch,
-    &kWeightedWelsch};
+    &kCausalConv,   &kDeltaRule, &kGatedNorm,       &kChannels,      &kMlp,    &kModulation,
+    &kDecoding,     &kExperts,   &kExpertsBackward, &kGated,         &kLinear, &kLinearBackward,
+    &kLinearLosses, &kLora,      &kLoraBackward,    &kLosses,        &kMasked, &kNorms,
+    &kReductions,   &kRotations, &kWelsch,          &kWeightedWelsch};
 
 std::string cpu_build() { return cpu::isa_name(); }
 

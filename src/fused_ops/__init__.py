@@ -15,6 +15,7 @@ from fused_ops.comparison import Comparison, compare
 from fused_ops.experts import gated_experts
 from fused_ops.gated import act_mul, geglu, glu, swiglu
 from fused_ops.linear import gated_mlp, linear_act, linear_act_mul, linear_glu, mlp
+from fused_ops.linear_attention import causal_conv1d, gated_delta_rule, gated_rms_norm
 from fused_ops.lora import lora_linear
 from fused_ops.losses import cross_entropy, linear_cross_entropy, linear_log_probs
 from fused_ops.masked import broadcast_mask
@@ -49,12 +50,15 @@ __all__ = [
     "add_rms_norm",
     "broadcast_mask",
     "build_info",
+    "causal_conv1d",
     "compare",
     "cross_entropy",
     "decompositions",
     "explain",
+    "gated_delta_rule",
     "gated_experts",
     "gated_mlp",
+    "gated_rms_norm",
     "geglu",
     "gelu_sum",
     "glu",

@@ -11,6 +11,7 @@ from fused_ops import (
     experts,
     gated,
     linear,
+    linear_attention,
     lora,
     losses,
     masked,
@@ -31,9 +32,12 @@ add_layer_norm = reference_of(modulation.add_layer_norm)
 add_modulated_norm = reference_of(modulation.add_modulated_norm)
 add_rms_norm = reference_of(norms.add_rms_norm)
 broadcast_mask = reference_of(masked.broadcast_mask, lambda *_: "broadcast_mask.dim")
+causal_conv1d = reference_of(linear_attention.causal_conv1d)
 cross_entropy = reference_of(losses.cross_entropy)
+gated_delta_rule = reference_of(linear_attention.gated_delta_rule)
 gated_experts = reference_of(experts.gated_experts)
 gated_mlp = reference_of(linear.gated_mlp)
+gated_rms_norm = reference_of(linear_attention.gated_rms_norm)
 geglu = reference_of(gated.geglu)
 gelu_sum = reference_of(
     reductions.gelu_sum,

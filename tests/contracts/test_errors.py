@@ -295,6 +295,36 @@ BAD_CALLS = {
     ),
     "linear_cross_entropy: target must have shape [4], as x without its last dimension, but got "
     "[4, 1]": lambda x: ops.linear_cross_entropy(x, x, zeros(x)[:, None]),
+    "gated_rms_norm: gate must have shape [4, 6], but got [6]": (
+        lambda x: ops.gated_rms_norm(x, x[0], None)
+    ),
+    "causal_conv1d: x must have shape [batch, time, channels], but got [4, 6]": (
+        lambda x: ops.causal_conv1d(x, x.T)
+    ),
+    "causal_conv1d: weight must have shape [6, width], with a width from 1 to 16, but got "
+    "[6, 20]": lambda x: ops.causal_conv1d(x[None], x.T.repeat(1, 5)),
+    "causal_conv1d: initial_state must have shape [1, 3, 6], but got [1, 4, 6]": (
+        lambda x: ops.causal_conv1d(x[None], x.T, initial_state=x[None])
+    ),
+    "causal_conv1d: with cu_seqlens the batch must be 1, but got 4": (
+        lambda x: ops.causal_conv1d(x[:, None], x.T, cu_seqlens=zeros(x))
+    ),
+    "gated_delta_rule: q must have shape [batch, time, heads, features], with a head and 1 to 256 "
+    "features, but got [4, 6]": lambda x: ops.gated_delta_rule(x, x, x, x, x),
+    "gated_delta_rule: v must be torch.float32 like q, but got torch.float16": (
+        lambda x: ops.gated_delta_rule(q := x[None, None], q, q.half(), x, x)
+    ),
+    "gated_delta_rule: the heads of v must be a multiple of the 4 of q, but got 6": (
+        lambda x: ops.gated_delta_rule(q := x[None, None], q, q.mT, x, x)
+    ),
+    "gated_delta_rule: g must have shape [1, 1, 4], but got [1, 1, 4, 6]": (
+        lambda x: ops.gated_delta_rule(q := x[None, None], q, q, q, q[..., 0])
+    ),
+    "gated_delta_rule: cu_seqlens must have shape [sequences + 1], but got [1]": (
+        lambda x: ops.gated_delta_rule(
+            q := x[None, None], q, q, q[..., 0], q[..., 0], cu_seqlens=zeros(x)[:1]
+        )
+    ),
 }
 
 

@@ -104,7 +104,7 @@ def test_script(device, case):
 
     def call(*tensors):  # A saved function loses its defaults.
         arguments = case.arguments(*tensors)
-        return joined(loaded(*arguments, *defaults[len(arguments) :]))
+        return joined(loaded(*arguments, *defaults[len(arguments) :]), case)
 
     for _ in range(3):  # The executor profiles, then optimises.
         tensors = case.inputs(device)

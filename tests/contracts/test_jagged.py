@@ -25,6 +25,8 @@ ACROSS_ROWS = {
     "broadcast_mask",
     "broadcast_mask_dim",
     "group_norm",
+    "causal_conv1d",
+    "gated_delta_rule",
 }
 INDEXED_CASES = LOSS_CASES + EXPERTS_CASES
 ROW_CASES = [case for case in CASES if case.id not in ACROSS_ROWS and case not in INDEXED_CASES]

@@ -17,10 +17,13 @@ from fused_ops import (
     act_mul,
     add_modulated_norm,
     broadcast_mask,
+    causal_conv1d,
     cross_entropy,
     explain,
+    gated_delta_rule,
     gated_experts,
     gated_mlp,
+    gated_rms_norm,
     gelu_sum,
     glu,
     group_norm,
@@ -279,3 +282,31 @@ def test_mlp(gpu):
     actual = [each[-5000:] for each in result_and_grads(function, [x], grad)]
     expected = result_and_grads(function, [x[-5000:]], grad[-5000:])
     torch.testing.assert_close(actual, expected, rtol=2e-2, atol=5e-2)
+
+
+def test_convolution_and_gated_norm(gpu):
+    x, grad = torch.randn(2, 129, 4096, 4096, dtype=torch.bfloat16, device=gpu)
+    weight = torch.randn(4096, 4, device=gpu)
+    assert x.numel() > 2**31
+    for function in (lambda x: causal_conv1d(x, weight)[0], lambda x: gated_rms_norm(x, x, None)):
+        actual = [each[-1:].clone() for each in result_and_grads(function, [x], grad)]
+        assert_same(actual, result_and_grads(function, [x[-1:]], grad[-1:]))
+
+
+@pytest.mark.parametrize("keys", [8, 4], ids=["chunks", "tokens"])
+def test_delta_rule(gpu, keys):
+    """The backward's scratch memory is many times as large as v, so only the forward runs whole."""
+    v = torch.randn(1025, 4096, 1, 512, dtype=torch.bfloat16, device=gpu)
+    q, beta = v[..., :keys], v[..., 0].sigmoid()
+    assert v.numel() > 2**31
+
+    def run(q, v, beta):
+        return gated_delta_rule(q, q, v, -beta, beta, normalize=True)
+
+    assert_same([each[-1:] for each in run(q, v, beta)], [*run(q[-1:], v[-1:], beta[-1:])])
+    count = 150 if keys == 8 else 2  # Then the scratch memory has over 2^32 bytes.
+    whole, last = (
+        result_and_grads(lambda *ts: run(*ts)[0], [q[-n:], v[-n:], beta[-n:]], v[-n:])
+        for n in (count, 1)
+    )
+    torch.testing.assert_close([each[-1:] for each in whole], last)

@@ -20,7 +20,7 @@ def test_path_for_devices_without_kernels(device, case, monkeypatch):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fused_ops was built without CUDA")
         key = torch._C.DispatchKey.CompositeExplicitAutograd
-        result = joined(case.overload._op_dk(key, *case.arguments(*tensors)))
+        result = joined(case.overload._op_dk(key, *case.arguments(*tensors)), case)
     torch.testing.assert_close(result, expected[0])
     assert significant_strides(result) == significant_strides(expected[0])
     monkeypatch.setattr(recording, "has_kernels", lambda tensor: False)

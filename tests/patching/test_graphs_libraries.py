@@ -257,7 +257,7 @@ def test_16_bit_steps_are_as_accurate_as_eager_ones(device, kind, dtype):
     assert (actual - expected).norm() <= 1.25 * (eager - expected).norm()
 
 
-def test_cache_of_states_stays_eager(device):
+def test_cache_without_keys_stays_eager(device):
     model, plain = twins(build(device, "mamba"))
     inputs = prompt(device) | {"max_new_tokens": 5}
     assert model.generate(**inputs).equal(plain.generate(**inputs))

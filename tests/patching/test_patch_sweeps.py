@@ -75,3 +75,12 @@ def test_vision_models_give_the_same(library, pattern):
 
     pytest.importorskip(library)
     assert sweep(library, pattern).keys() == {"fused"}
+
+
+def test_hybrid_families(device):
+    from transformers_hybrids import sweep
+
+    found = sweep(device, slice(None, None, 1 if device == "cuda" else 4))
+    found.pop("not built", None)
+    assert found
+    assert all("causal_conv1d" in outcome for outcome in found)

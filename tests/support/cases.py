@@ -13,15 +13,20 @@ from fused_ops.lora._operator import LoraSample
 from fused_ops.losses._operators import LossSample
 
 
-def joined(results):
+def joined(results, case=None):
     """One tensor, for tests that expect one."""
-    return results[0] - results[1] if isinstance(results, tuple) else results
+    if not isinstance(results, tuple):
+        return results
+    first, second = results
+    if case is not None and case.name in RECURRENCES:  # The second is a state, and has no tokens.
+        second = (second[:, :1] if second.dim() == 3 else second[:, None, :, 0]).to(first.dtype)
+    return first - second
 
 
 def _with_one_result(sample):
     class Joined(type(sample)):
         def __call__(self, *tensors):
-            return joined(self.op(*self.arguments(*tensors)))
+            return joined(self.op(*self.arguments(*tensors)), self)
 
     if sample.schema.results > 1:
         sample = copy.copy(sample)
@@ -29,6 +34,7 @@ def _with_one_result(sample):
     return sample
 
 
+RECURRENCES = "causal_conv1d", "gated_delta_rule"
 CASES = [_with_one_result(sample) for each in OPERATORS.values() for sample in each.samples]
 (LORA,) = (case for case in CASES if isinstance(case, LoraSample))
 UNGATED_CASES = [case for case in CASES if case.name in ("linear_act", "mlp")]
@@ -46,7 +52,7 @@ def over_cases(cases=CASES):
 
 
 def reference(case, *tensors):
-    return joined(getattr(fused_ops.reference, case.name)(*case.arguments(*tensors)))
+    return joined(getattr(fused_ops.reference, case.name)(*case.arguments(*tensors)), case)
 
 
 def have_rows(case, tensors):

@@ -22,7 +22,7 @@ def call(times, device):
         for _ in range(times // len(CASES) // 100 + 1):
             for _ in range(99):
                 op(*plain)
-            joined(op(*trained)).sum().backward()
+            joined(op(*trained), case).sum().backward()
             with contextlib.suppress(ValueError):
                 glu(plain[0], "no such activation" * 20)
 

@@ -5,6 +5,7 @@ Run it for the counts. Without a GPU, a recorder stands in for CUDA's graphs.
 
 import contextlib
 import copy
+import re
 import warnings
 from collections import defaultdict
 
@@ -32,11 +33,12 @@ def generate(model):
 
 def has_ordinary_cache(output):
     cache, library = output.get("past_key_values"), transformers.cache_utils
-    kinds = library.DynamicLayer, library.DynamicSlidingWindowLayer
-    if type(cache) is not library.DynamicCache or any(type(x) not in kinds for x in cache.layers):
+    if type(cache) is not library.DynamicCache:
+        return False
+    if not all(re.match("Dynamic(Sl|La)|LinearAttention", type(x).__name__) for x in cache.layers):
         return False
     # `generate` also hands a cache to models that have none, and they leave it empty.
-    return cache.get_seq_length() > 0
+    return any(getattr(layer, "keys", None) is not None for layer in cache.layers)
 
 
 def outcome_of(name, device):

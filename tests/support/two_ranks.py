@@ -59,7 +59,7 @@ def every_placement(mesh):
         arguments = case.arguments(*(place(t, mesh, Shard(0)) for t in tensors))
         for mode in (torch.no_grad, torch.inference_mode):
             with mode():
-                assert_close(joined(case.op(*arguments)).full_tensor(), case(*tensors))
+                assert_close(joined(case.op(*arguments), case).full_tensor(), case(*tensors))
 
 
 def broadcasts_and_empty_shards(mesh):

@@ -14,6 +14,12 @@ constexpr bool kIsHopperCode = true;
 constexpr bool kIsHopperCode = false;
 #endif
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool kIsAmpereCode = true;  // Or that of a later generation.
+#else
+constexpr bool kIsAmpereCode = false;
+#endif
+
 // Every kernel must call this before it reads or writes global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
@@ -69,6 +75,15 @@ void launch(Gpu gpu, void (*kernel)(Parameters...), Grid grid, const Parameters&
   const void* pointers[] = {&arguments...};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel),
                             const_cast<void**>(pointers)));
+}
+
+// For a kernel with over 48 KiB of dynamic shared memory, which it must ask for in each context.
+template <class... Parameters>
+void launch_with_much_memory(Gpu gpu, void (*kernel)(Parameters...), Grid grid,
+                             const Parameters&... arguments) {
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+  launch(gpu, kernel, grid, arguments...);
 }
 
 }  // namespace fused_ops::cuda

@@ -157,11 +157,11 @@ void for_each_row(Gpu gpu, const Loop& rows, const Op& op,
 }
 
 // Calls visit<A, B, kWidth>() with the types of two dtypes and the widest pack, or else with the
-// type of the arithmetic and single elements. Without kMixed, the two must be the same.
+// type of the arithmetic and single elements. Without kMixed, packs need the same two.
 template <bool kMixed, class Visitor>
 void visit_row_types(const Loop& rows, DType first, DType second, Visitor&& visit) {
   if (first == DType::kFloat64) return visit.template operator()<double, double, 1>();
-  const bool has_kernel = first == second || is_half(first) != is_half(second);
+  const bool has_kernel = first == second || (kMixed && is_half(first) != is_half(second));
   const int width = is_half(first) && is_half(second) ? 8 : 4;
   if (!has_kernel || !packs_into(rows, width)) return visit.template operator()<float, float, 1>();
 

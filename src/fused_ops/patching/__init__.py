@@ -35,7 +35,7 @@ def patch(
     head: str | None = None,
     graphs: bool = False,
 ) -> PatchReport:
-    """Makes a model's MLPs, experts, adapters, norms, rotations and loss use our operators.
+    """Fuses a model's MLPs, experts, adapters, norms, rotations, linear attention and loss.
 
     It works in place. Each part is recognised by what it computes, and left alone when in doubt.
     Parameters, state dict keys and hooks stay as they are. Patching again is harmless.
@@ -43,7 +43,7 @@ def patch(
     Args:
         model: Any module, or a pipeline of diffusers or transformers.
         only: The kinds of fusion to apply, by default all. They are "gate", "norm", "rotary",
-            "loss", "experts", "lora" and "mlp".
+            "loss", "experts", "lora", "mlp" and "linear_attention".
         keep_logits: If False, a language model that is called with labels in training mode never
             builds its logits, and returns None in their place.
         head: The name of the output layer, as in `named_modules()`, if the model does not say it.

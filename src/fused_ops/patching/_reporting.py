@@ -62,7 +62,7 @@ def _fusions(
 
 def _is_expected(module: nn.Module, patch: Patch, kind: str) -> bool:
     found = patch.findings
-    if kind == "lora":
+    if kind in ("lora", "linear_attention"):
         return kind in found.reasons
     if kind == "gate" and not (found.multiplies or kind in found.reasons):
         return False

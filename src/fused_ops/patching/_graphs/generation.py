@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fused_ops._runtime import torch_private as private
-from fused_ops.patching._graphs import cuda, static_cache
+from fused_ops.patching._graphs import cuda, recurrent_states, static_cache
 from fused_ops.patching._graphs.calls import Arguments, EagerError, check_context, settings
 from fused_ops.patching._graphs.decoding import DecodingKernels
 from fused_ops.patching._graphs.graph import Graph
 from fused_ops.patching._graphs.replayer import REPLAYED, Replayer
-from fused_ops.patching._graphs.static_cache import StaticCopy
+from fused_ops.patching._graphs.static_cache import StaticCopy, attention_layers, window_of
 
 _MASK = "attention_mask"
 _CHECKED = "it checked a new graph against the eager step"
@@ -67,7 +67,7 @@ class Generation:
             if graph := replayer.known_graph(key):
                 if not copy or length >= copy.capacity:
                     copy = self._load(cache, length)
-                ends = (w for w in map(static_cache.window_of, cache.layers) if w and w > length)
+                ends = (w for w in map(window_of, attention_layers(cache)) if w and w > length)
                 self._latest = arguments.key, min([copy.capacity, *ends]), graph
                 return self._replay(graph, arguments, copy, cache)
             replayer.check_affordable()
@@ -84,7 +84,8 @@ class Generation:
         if trial is not None:
             replayer.count(_CHECKED)
             # Another attention kernel rounds in another way, and a deep model magnifies that.
-            is_narrow = cache.layers[0].values.itemsize == 2 or private.is_any_autocast_enabled()
+            is_narrow = attention_layers(cache)[0].values.itemsize == 2
+            is_narrow = is_narrow or private.is_any_autocast_enabled()
             if not _agree(trial, result, 0.1 if is_narrow else 1e-3):
                 replayer.refuse(key, "its result changes with a cache of fixed size")
         return result
@@ -97,7 +98,7 @@ class Generation:
 
     def _replay(self, graph: Graph, arguments: Arguments, copy: StaticCopy, cache: Any) -> Any:
         result = graph.replay(arguments.tensors, cache)
-        copy.advance(cache)  # The GPU works meanwhile.
+        copy.advance()  # The GPU works meanwhile.
         self._replayer.count(REPLAYED)
         return result
 
@@ -106,15 +107,13 @@ class Generation:
     ) -> Hashable:
         """A graph is checked again once a window has begun to slide."""
         layout = copy.layout if copy else static_cache.layout_of(cache)
-        windows = (static_cache.window_of(layer) for layer in cache.layers)
+        windows = map(window_of, attention_layers(cache))
         sliding = tuple(window and (window, length >= window) for window in windows)
         return arguments.key, settings(), layout, static_cache.capacity_for(length), sliding
 
     def _load(self, cache: Any, length: int, unused_value: float = 0) -> StaticCopy:
-        replayer, device = self._replayer, cache.layers[0].keys.device
-        needed = static_cache.bytes_for(
-            static_cache.layout_of(cache), static_cache.capacity_for(length)
-        )
+        replayer, device = self._replayer, attention_layers(cache)[0].keys.device
+        needed = static_cache.layout_of(cache).bytes_for(static_cache.capacity_for(length))
         if needed > (most := cuda.most_cache_bytes(device)):
             raise EagerError("its cache takes over an eighth of the GPU's memory")
         self._cache = weakref.ref(cache)
@@ -143,21 +142,23 @@ class Generation:
         arguments: Arguments,
     ) -> Any:
         """Captures the step, and gives its result. The cache and the generator stay as they are."""
-        fixed = self._load(cache, length, _POISON).for_capture(cache)
-        members = dict(vars(fixed))
+        copy, device = self._load(cache, length, _POISON), arguments.device
+        fixed = copy.for_capture(cache)
+        members, states = dict(vars(fixed)), recurrent_states.snapshot(fixed, device)
 
         def step(position: Tensor, **kwargs: Any) -> Any:
-            for layer in fixed.layers:
+            for layer in attention_layers(fixed):
                 layer.position = position
             with DecodingKernels(self._replayer.cache_memory):
                 result = forward(fixed, **kwargs)
-            is_usual = {layer.updates for layer in fixed.layers} == {1}
+            is_usual = {layer.updates for layer in attention_layers(fixed)} == {1}
+            is_usual = is_usual and recurrent_states.snapshot(fixed, device) == states
             if not is_usual or [*map(id, vars(fixed).values())] != [*map(id, members.values())]:
                 raise EagerError("it does more with its cache than add one token to each layer")
             return result
 
         graph = self._replayer.capture(model, key, step, arguments, fixed)
-        device = arguments.device
+        copy.states.load()  # A capture that ran its kernels has moved them on.
         with torch.random.fork_rng([] if device.type == "cpu" else [device]):
             return graph.replay(arguments.tensors, cache)
 

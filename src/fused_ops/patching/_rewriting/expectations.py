@@ -30,7 +30,7 @@ def _names_in(function: Any) -> set[str]:
     return {name for part in (with_nested(code) if code else ()) for name in part.co_names}
 
 
-def _helpers_of(function: Any) -> list[FunctionType]:
+def helpers_of(function: Any) -> list[FunctionType]:
     home = getattr(inspect.unwrap(function), "__globals__", {})
     values = (function_inside(home.get(name)) for name in _names_in(function))
     return [each for each in values if type(each) is FunctionType and not is_from_torch(each)]
@@ -38,13 +38,13 @@ def _helpers_of(function: Any) -> list[FunctionType]:
 
 def _mentions(function: Any, words: Collection[str], depth: int = 2) -> bool:
     return not _names_in(function).isdisjoint(words) or (
-        depth > 0 and any(_mentions(each, words, depth - 1) for each in _helpers_of(function))
+        depth > 0 and any(_mentions(each, words, depth - 1) for each in helpers_of(function))
     )
 
 
 def may_hold_a_pattern(helper: FunctionType, is_bound: bool) -> bool:
     """Spares most helpers a trace. A child's `forward` has a patch of its own."""
-    words = {*JOINS, *COMPLEX_VIEWS, *REDUCTIONS, *CURVES, "cross_entropy"}
+    words = {*JOINS, *COMPLEX_VIEWS, *REDUCTIONS, *CURVES, "cross_entropy", "conv1d"}
     is_likely = helper.__name__ != "forward" if is_bound else _mentions(helper, words)
     return is_likely and not is_from_torch(helper)
 
@@ -99,7 +99,7 @@ def resembles(module: nn.Module, forward: Any, kind: str, head: str | None = Non
         is_named = "RMS" in type(module).__name__ or {"rsqrt", "mean"}.issubset(names)
         return is_named and not any(module.children())
     if kind == "rotary":
-        return any(re.fullmatch(ROTATION, f.__name__) for f in _helpers_of(forward))
+        return any(re.fullmatch(ROTATION, f.__name__) for f in helpers_of(forward))
     if kind == "loss":
         return bool(labels_of(module, forward)) and head_of(module, head) is not None
     classes = [*map(type, module.children())]

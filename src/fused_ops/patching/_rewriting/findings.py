@@ -11,7 +11,7 @@ from fused_ops.patching._syntax.cutting import assigned_name
 from fused_ops.patching._syntax.errors import Line
 from fused_ops.patching._tracing.steps import Step
 
-KINDS = ("gate", "norm", "rotary", "loss", "experts", "lora", "mlp")
+KINDS = ("gate", "norm", "rotary", "loss", "experts", "lora", "mlp", "linear_attention")
 NOTHING_FOUND = {
     "gate": "it has no gate that fused_ops can compute",
     "norm": "it has no norm that fused_ops can compute",
@@ -57,12 +57,11 @@ class Findings:
     def add(self, node: Fused, is_first: bool, is_current: bool) -> None:
         label = node.match.label or node.match.operator
         if node.is_own or not node.callers:
-            lists = [(self.operators, is_first), (self.current, is_current)]
-        else:
-            lists = [(self.inlined.setdefault(self._name_of(node.callers[-1]), {}), is_current)]
-        for found, counts in lists:
-            if counts and label not in found.setdefault(node.kind, []):
-                found[node.kind].append(label)
+            self.add_operator(node.kind, label, is_first, is_current)
+        elif is_current:
+            _add_once(
+                self.inlined.setdefault(self._name_of(node.callers[-1]), {}), node.kind, label
+            )
         for step in node.steps if is_current else ():
             # A child further out may hold other fusions, of other kinds.
             for child in (each for each in step.callers if each not in node.callers[:-1]):
@@ -72,6 +71,11 @@ class Findings:
                     else [node.kind]
                 ):
                     self.absorbed[self._name_of(child), kind] = label
+
+    def add_operator(self, kind: str, operator: str, is_first: bool, is_current: bool) -> None:
+        for found, counts in ((self.operators, is_first), (self.current, is_current)):
+            if counts:
+                _add_once(found, kind, operator)
 
     def _name_of(self, child: Step) -> str:
         return self.children.get(id(child.example), "")
@@ -96,3 +100,8 @@ class Findings:
     def located(self, kind: str, reason: str) -> str:
         line, failure = self.places.get(kind, (None, None))
         return f"{reason} ({line}{f', where {failure}' if failure else ''})" if line else reason
+
+
+def _add_once(found: dict[str, list[str]], kind: str, operator: str) -> None:
+    if operator not in found.setdefault(kind, []):
+        found[kind].append(operator)

@@ -19,11 +19,13 @@ from fused_ops.patching._integrations import (
     head_layers,
     hub_kernels,
     sharding,
+    transformers_activations,
     transformers_conv1d,
+    transformers_linear_attention,
     transformers_loss,
 )
 from fused_ops.patching._rewriting import spans
-from fused_ops.patching._rewriting.expectations import may_hold_a_pattern
+from fused_ops.patching._rewriting.expectations import helpers_of, may_hold_a_pattern
 from fused_ops.patching._rewriting.findings import Findings
 from fused_ops.patching._rewriting.logits import DroppedLogits
 from fused_ops.patching._rewriting.signatures import remembering_signatures
@@ -50,6 +52,7 @@ INTEGRATIONS = Integrations(
     getters=[transformers_loss.getter],
     children=[head_layers.child],
     layers=[transformers_conv1d.child],
+    items=[transformers_activations.item],
     is_plain_without_parameters=sharding.is_plain,
 )
 _DEEPEST = 3  # Of helpers that call helpers.
@@ -226,29 +229,52 @@ class FunctionRewriter:
     def _call(self, instruction: Any, place: _Place) -> Any:
         """A helper that cannot be inlined is rewritten by itself, and called in its place."""
         call, tracer = instruction.value, self._traced([], replace(place, dropping=None))
-        trace, new = tracer.trace, None
+        trace = tracer.trace
+        new: Any = None
         with contextlib.suppress(UnsupportedError):
             callee = tracer.calls.integrated(tracer.value_of(call.func))
             function, bound = tracer.calls.function_behind(callee)
             chain = source.beneath_decorators(function)
-            if chain and may_hold_a_pattern(chain[-1], bool(bound)):
+            if chain and not bound and transformers_linear_attention.resembles(chain[-1]):
+                new = self._replacement(chain, trace, place)
+            elif chain and may_hold_a_pattern(chain[-1], bool(bound)):
                 given = [*bound, *map(self._traced([], place).value_of, call.args)]
                 pairs = zip(inspect.getargs(chain[-1].__code__).args, given, strict=False)
                 examples = {name: step.example for name, step in pairs if step}
                 examples |= _flags_of(chain[-1], call, len(bound))
                 rewriter = FunctionRewriter(chain[-1], self._kinds, self._findings, self._depth + 1)
-                new = rewriter.rewrite(examples, within=place)
+                if rewritten := rewriter.rewrite(examples, within=place):
+                    new = source.with_decorators(chain, rewritten)
         if not new:
             return instruction
         for each in chain:
             trace.check_code(each)
-        name = self._names.constant(source.with_decorators(chain, new), f"fused_{new.__name__}")
+        name = self._names.constant(new, f"fused_{chain[-1].__name__}")
         name = f"{trace.source(functools.partial)}({name}, {bound[0].path})" if bound else name
         guards = " and ".join(guard.source for guard in trace.guards)
         instruction, call = copy.copy(instruction), copy.copy(call)
         choice = parsed(f"{name} if {self._decide}({guards}) else {ast.unparse(call.func)}")
         instruction.value, call.func = call, choice.value
         return instruction
+
+    def _replacement(self, chain: Sequence[FunctionType], trace: Trace, place: _Place) -> Any:
+        """For a helper that is tried by value as a whole. A compiler gains from it too."""
+        kind, function = "linear_attention", chain[-1]
+        if kind not in self._kinds:
+            return None
+        helpers = helpers_of(function)
+        try:
+            found = transformers_linear_attention.replacement_for(chain, helpers)
+        except UnsupportedError as reason:
+            code = function.__code__
+            self._findings.reasons[kind] = f"{reason} ({code.co_filename}:{code.co_firstlineno})"
+            return None
+        for name in function.__code__.co_names:
+            if any(function.__globals__.get(name) is each for each in helpers):
+                trace.check_code(trace.pin(trace.outer_variable(function, name)))
+        trace.guard(f"not {trace.source(is_overridden)}()")
+        self._findings.add_operator(kind, found.operator, place.is_first, place.is_current)
+        return found.call
 
 
 def _is_call(instruction: ast.stmt) -> bool:

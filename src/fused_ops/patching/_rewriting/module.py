@@ -112,8 +112,8 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
         except Exception as error:  # Reading a stranger's objects can raise anything.
             for kind in kinds:
                 findings.operators.pop(kind, None)
-                # Its children's adapters have patches of their own, and no user expects an `mlp`.
-                if kind not in ("lora", "mlp"):
+                # Its children's adapters have patches of their own, and no user expects the other two.
+                if kind not in ("lora", "mlp", "linear_attention"):
                     findings.reasons[kind] = _reason(error, chain)
 
     if hasattr(base, "_apply_gate"):

@@ -49,12 +49,13 @@ _DROPPING = "cross_entropy", losses.linear_cross_entropy
 
 
 def fuse(graph: Graph, kinds: Collection[str], drops_logits: bool) -> None:
-    for pattern in (norms.PATTERN, rotations.PATTERN, gates.PATTERN):
+    for pattern in (norms.PATTERN, rotations.PATTERN):
         for match in matches(graph, pattern) if pattern.kind in kinds else ():
-            if pattern is not gates.PATTERN:
-                graph.fuse(pattern.kind, match)
-            elif gates.is_gated_block(match):
-                graph.fuse(pattern.kind, match, snapshot)
+            graph.fuse(pattern.kind, match)
+    for match in matches(graph, gates.PATTERN) if "gate" in kinds or graph.fusions else ():
+        _fuse_each(graph, "norm", norms.gated_rms_norm(graph, match))
+        if "gate" in kinds and match.results[0] in graph.nodes and gates.is_gated_block(match):
+            graph.fuse("gate", match, snapshot)
     for match in losses.cross_entropy(graph) if "loss" in kinds else ():
         graph.fuse("loss", match)
     for found in matches(graph, activations.PATTERN):

@@ -97,3 +97,13 @@ def add_layer_norm(graph: Graph, norm: Match) -> Iterator[Match]:
     if terms := terms_of(total, "add"):
         arguments, results = (*terms, *others), (*norm.results, total)
         yield Match("add_layer_norm", arguments, results, is_worthwhile=norm.is_worthwhile)
+
+
+def gated_rms_norm(graph: Graph, product: Match) -> Iterator[Match]:
+    """`product` is a gate's, and not yet in the graph."""
+    gate, value, activation, *clamp = product.arguments
+    if clamp == [None, 0] and (norm := graph.match_for(value, "rms_norm")):
+        x, weight, eps, offset, _ = norm.arguments
+        arguments = x, graph.before_own_casts(gate), weight, eps, activation
+        for result in graph.casts_of(product.results[0]) if offset == 0 else ():
+            yield Match("gated_rms_norm", arguments, (result,))

@@ -72,6 +72,8 @@ class Integrations(NamedTuple):
     """For the call of a module."""
     layers: Sequence[Callable[[Trace, Step, Sequence[Any], dict[str, Any]], Any]] = ()
     """The same for a layer that counts as inlined, and is called instead if its guards fail."""
+    items: Sequence[Callable[[Trace, Step, Any], Any]] = ()
+    """For a look-up in a container."""
     is_plain_without_parameters: Callable[..., bool] = is_plain
     """The guard for inlining a child such as an activation."""
 
@@ -120,6 +122,11 @@ class Calls:
         if not isinstance(owner, Step) or not (name in MEASURES or (is_device and name == "type")):
             raise UnsupportedError(f"it reads `.{name}`")
         return self._record("measure" if is_device else name, Form.ATTRIBUTE, name, [owner], {})
+
+    def item(self, container: Step, key: Any) -> Any:
+        """None unless a library's container answers."""
+        answers = (each(self.trace, container, key) for each in self._integrations.items)
+        return next(filter(None, answers), None)
 
     def apply(self, function: Callable[..., Any], *args: Any) -> Any:
         """One of Python's own operators or functions."""

@@ -70,6 +70,7 @@ class Calls(Protocol):
     def attribute(self, owner: Any, name: str) -> Any: ...
     def apply(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def is_none(self, value: Any) -> bool: ...
+    def item(self, container: Step, key: Any) -> Any: ...
     def add_in_place(self, total: Any, term: Any) -> Any: ...
 
 
@@ -337,6 +338,8 @@ class Interpreter:
     def _item(self, container: Any, index: Any) -> Any:
         if isinstance(container, Step) and not container.is_known:
             return self.calls.apply(operator.getitem, container, index)
+        if isinstance(container, Step) and (found := self.calls.item(container, index)):
+            return found
         items = self.items(container)
         return (items if type(container) is list else tuple(items))[self.trace.plain(index)]
 
