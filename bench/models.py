@@ -219,6 +219,24 @@ def vae(full: bool) -> Model:
     return Model(autoencoder, [torch.randn(1, 4, side, side)], lambda m, x: m.decode(x).sample)
 
 
+def wan_vae(full: bool) -> Model:
+    """Wan's VAE decodes 9 frames of 480p."""
+    from diffusers import AutoencoderKLWan
+
+    autoencoder = AutoencoderKLWan(base_dim=96 if full else 16)
+    latents = torch.randn(1, 16, *((3, 60, 104) if full else (2, 4, 4)))
+    return Model(autoencoder, [latents], lambda m, x: m.decode(x).sample)
+
+
+def resnet(full: bool) -> Model:
+    """timm's ResNet-50, on 128 images."""
+    import timm
+
+    side = 224 if full else 64
+    images = torch.randn(128 if full else 1, 3, side, side)
+    return Model(timm.create_model("resnet50"), [images], lambda module, x: module(x))
+
+
 def flux(full: bool) -> Model:
     """Three double and six single blocks of Flux, on 4,096 + 512 tokens."""
     from diffusers import FluxTransformer2DModel

@@ -26,6 +26,8 @@ MODELS = {
     "vit": "ViT base",
     "gpt2": "GPT-2",
     "vae": "Stable Diffusion VAE",
+    "wan_vae": "Wan VAE",
+    "resnet": "ResNet-50",
     "flux": "Flux",
     "wan": "Wan 1.3B",
     "qwen_image": "Qwen-Image",

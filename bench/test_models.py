@@ -116,6 +116,8 @@ ROWS = [
     ("gpt2", "prefill", 1.8, True),
     ("gpt2", "training", 2.1, True),
     ("vae", "inference", 2.5, True),
+    ("wan_vae", "inference", 1.0, False),
+    ("resnet", "inference", 1.0, False),
     ("stable_diffusion", "inference", 1.15, True),
     ("stable_diffusion", "training", 1.15, False),
     ("sdxl", "inference", 1.1, False),

@@ -7,11 +7,11 @@
 namespace fused_ops {
 namespace cuda {
 
-constexpr int kConvolutionThreads = 128, kUsualTaps = 4, kForwardChunk = 32;
+constexpr int kConvolutionThreads = 128, kUsualTaps = 4;
 
 // With one channel, T is the type of the arithmetic, and tensors have any dtype and strides.
-// A narrower convolution uses the last of the kTaps.
-template <class T, int kChannels, int kTaps>
+// Without kIsFull, the convolution may be narrower, and then uses the last of the kTaps.
+template <class T, int kChannels, int kTaps, bool kIsFull = false>
 class Strip {
  public:
   using R = RealOf<T>;
@@ -22,13 +22,13 @@ class Strip {
   static constexpr int kAtOnce = kChannels == 1 ? 1 : 16 / sizeof(T);  // Tokens loaded together.
   static constexpr Precision kPrecision = kPrecisionOf<T>;
 
-  __device__ __forceinline__ Strip(const CausalConvolution& convolution, int chunk_size)
-      : unused_taps(kTaps - convolution.width), convolution_(convolution) {
+  __device__ __forceinline__ explicit Strip(const CausalConvolution& convolution)
+      : unused_taps(kIsFull ? 0 : kTaps - convolution.width), convolution_(convolution) {
     constexpr int kBlockChannels = kConvolutionThreads * kChannels;
     const uint32_t across = (convolution.channels + kBlockChannels - 1) / kBlockChannels;
     slot = blockIdx.x / across;
     channel = int64_t(blockIdx.x % across) * kBlockChannels + threadIdx.x * kChannels;
-    chunk = convolution.sequences.chunk_in(slot, chunk_size);
+    chunk = convolution.sequences.chunk_in(slot, kConvolutionChunk);
   }
 
   // One element at a time, from a tensor of any dtype. An absent one gives zeros.
@@ -80,15 +80,29 @@ class Strip {
     return read(convolution_.state, chunk.sequence.index, place + convolution_.width - 1);
   }
 
-  // Loads the parameters, and the inputs before the chunk.
+  // Loads the parameters, and the inputs before the chunk. A load inside a branch would have to
+  // arrive before the next one starts, so the usual case has few branches.
   __device__ __forceinline__ void start() {
+    Array<Held, kTaps> before{};
 #pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      window[tap] = tap > unused_taps ? input(chunk.first + tap - kTaps) : Values{};
-      weights[tap] =
-          tap >= unused_taps ? read(convolution_.weight, 0, tap - unused_taps) : Values{};
+    for (int tap = 1; tap < kTaps; ++tap) {
+      if (chunk.first > 0) before[tap] = load(convolution_.x, tap - kTaps);
     }
+    const Tokens& weight = convolution_.weight;
+    Floats<R>(weight.buffer.data, weight.buffer.dtype).visit([&](auto* elements) {
+#pragma unroll
+      for (int i = 0; i < kTaps * kChannels; ++i) {
+        const int tap = i / kChannels, c = i % kChannels;
+        const int64_t at = weight.offset(0, max(tap - unused_taps, 0), 0, channel + c);
+        weights[tap][c] = load_pack<1>(elements + at).get(0);
+      }
+    });
     bias_ = read(convolution_.bias, 0, 0);
+#pragma unroll
+    for (int tap = 0; tap < kTaps; ++tap) window[tap] = widened<R>(before[tap]);
+    if (chunk.first > 0 || !convolution_.state) return;
+    FUSED_OPS_NO_UNROLL
+    for (int place = 1 - convolution_.width; place < 0; ++place) push(window, input(place));
   }
 
   static __device__ __forceinline__ void push(Window& window, const Values& latest) {
@@ -116,7 +130,7 @@ class Strip {
 
   Chunk chunk;
   int64_t slot, channel;
-  int unused_taps;
+  const int unused_taps;
   Window window, weights;
 
  private:
@@ -136,18 +150,23 @@ __global__ void __launch_bounds__(kConvolutionThreads, sizeof(typename Strip::R)
                     const __grid_constant__ Tokens final_state) {
   constexpr int kAtOnce = Strip::kAtOnce;
   await_earlier_kernels();
-  Strip strip(convolution, kForwardChunk);
+  Strip strip(convolution);
   const Chunk& chunk = strip.chunk;
   if (!chunk.exists() || strip.channel >= convolution.channels) return;
+  Array<typename Strip::Held, kAtOnce> next{};
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < chunk.size) next[i] = strip.load(convolution.x, first + i);
+    }
+  };
+  load(0);
   strip.start();
   FUSED_OPS_NO_UNROLL
   for (int first = 0; first < chunk.size; first += kAtOnce) {
-    Array<typename Strip::Held, kAtOnce> x{};
+    const auto x = next;
+    load(first + kAtOnce);
     Array<typename Strip::Values, kAtOnce> sums;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i < chunk.size) x[i] = strip.load(convolution.x, first + i);
-    }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) sums[i] = strip.convolved(strip.window, x[i]);
     math::visit_optional_activation(convolution.activation, [&]<class Activation>(Activation) {
@@ -178,7 +197,7 @@ __global__ void __launch_bounds__(kConvolutionThreads, sizeof(typename Strip::R)
   using Values = typename Strip::Values;
   constexpr int kAtOnce = (Strip::kAtOnce + 1) / 2, kTaps = Strip::kWindow, kWidth = Strip::kWidth;
   await_earlier_kernels();
-  Strip strip(convolution, kConvolutionChunk);
+  Strip strip(convolution);
   const Chunk& chunk = strip.chunk;
   if (strip.channel >= convolution.channels) return;
   const int kept = convolution.width - 1, end = chunk.exists() ? chunk.size + kTaps - 1 : 0;
@@ -259,18 +278,23 @@ __global__ void __launch_bounds__(kConvolutionThreads, sizeof(typename Strip::R)
 
 // Calls visit<Strip>(grid). `others` have the dtype of x, or are absent.
 template <class Visitor>
-void visit_strips(const CausalConvolution& convolution, int chunk_size,
-                  std::initializer_list<Tokens> others, Visitor&& visit) {
+void visit_strips(const CausalConvolution& convolution, std::initializer_list<Tokens> others,
+                  Visitor&& visit) {
   constexpr int kPacked = 4;
   bool is_packed = convolution.width <= kUsualTaps && convolution.channels % kPacked == 0 &&
                    convolution.x.aligns_to(kPacked);
   for (const Tokens& each : others) is_packed &= !each || each.aligns_to(kPacked);
   const auto run = [&]<class Strip>() {
     const int64_t across = ceil_div(convolution.channels, kConvolutionThreads * Strip::kWidth);
-    const uint32_t blocks = across * convolution.sequences.slots(chunk_size);
+    const uint32_t blocks = across * convolution.sequences.slots(kConvolutionChunk);
     visit.template operator()<Strip>(Grid{blocks, kConvolutionThreads});
   };
   visit_float(convolution.x.buffer.dtype, [&]<class T>() {
+    if constexpr (sizeof(T) == 2) {
+      const bool is_full = is_packed && convolution.width == kUsualTaps;
+      if (is_full)
+        return run.template operator()<Strip<T, kPacked, kUsualTaps, /*kIsFull=*/true>>();
+    }
     if constexpr (sizeof(T) < 8) {
       if (is_packed) return run.template operator()<Strip<T, kPacked, kUsualTaps>>();
     }
@@ -283,7 +307,7 @@ void visit_strips(const CausalConvolution& convolution, int chunk_size,
 void convolve(Gpu gpu, const CausalConvolution& convolution, const Tokens& result,
               const Tokens& final_state) {
   using namespace cuda;
-  visit_strips(convolution, kForwardChunk, {result}, [&]<class Strip>(Grid grid) {
+  visit_strips(convolution, {result}, [&]<class Strip>(Grid grid) {
     launch(gpu, convolve_kernel<Strip>, grid, convolution, result, final_state);
   });
 }
@@ -291,10 +315,9 @@ void convolve(Gpu gpu, const CausalConvolution& convolution, const Tokens& resul
 void differentiate(Gpu gpu, const CausalConvolution& convolution,
                    const ConvolutionGradients& grads) {
   using namespace cuda;
-  visit_strips(convolution, kConvolutionChunk, {grads.result, grads.x},
-               [&]<class Strip>(Grid grid) {
-                 launch(gpu, differentiate_kernel<Strip>, grid, convolution, grads);
-               });
+  visit_strips(convolution, {grads.result, grads.x}, [&]<class Strip>(Grid grid) {
+    launch(gpu, differentiate_kernel<Strip>, grid, convolution, grads);
+  });
 }
 
 }  // namespace fused_ops

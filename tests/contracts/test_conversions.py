@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from blocks import run
-from cases import have_rows, over_cases, permuted_inputs
+from cases import CASES, have_rows, over_cases, permuted_inputs
 from helpers import Call, CalledOperators, needs_torchscript, result_and_grads
 from mlp_pairs import assert_near, module_pair, patched_pair
 from torch.testing import assert_close
@@ -13,6 +13,9 @@ from torch.testing import assert_close
 import fused_ops
 
 pytestmark = pytest.mark.usefixtures("uncached")
+
+(DELTA_RULE,) = (case for case in CASES if case.name == "gated_delta_rule")
+OF_ANY_LENGTH = [case for case in CASES if case is not DELTA_RULE]
 
 
 def decomposed(module, *inputs, **options):
@@ -25,7 +28,7 @@ def decomposed(module, *inputs, **options):
 
 
 @pytest.mark.slow
-@over_cases()
+@over_cases(OF_ANY_LENGTH)
 def test_decompositions(device, case):
     tensors = case.inputs(device)
     shapes = (
@@ -118,7 +121,7 @@ def in_onnxruntime(module, examples, dynamo):
 
 @pytest.mark.slow
 @over_exporters
-@over_cases()
+@over_cases(OF_ANY_LENGTH)
 def test_onnx_of_a_call(device, case, dynamo):
     call = in_onnxruntime(Call(case), case.inputs(device), dynamo)
     tensors = case.inputs(device, (4, 9, 16))
@@ -144,3 +147,15 @@ def test_onnx_of_an_exported_program(pair):
     ours, plain, x = pair
     program = torch.onnx.export(torch.export.export(ours.eval(), (x,)), verbose=False)
     assert_near(program(x.cpu())[0], plain(x).cpu())
+
+
+@pytest.mark.slow
+def test_the_delta_rule_is_exported_for_one_length(device):
+    module, tensors = Call(DELTA_RULE), DELTA_RULE.inputs(device)
+    actual = result_and_grads(decomposed(module, *tensors), tensors)
+    assert_near(actual, result_and_grads(module, tensors))
+    assert_near(in_onnxruntime(module, tensors, dynamo=False)(*tensors), module(*tensors))
+    with pytest.raises(ValueError, match="needs a fixed length"):
+        decomposed(module, *tensors, dynamic_shapes=(({1: torch.export.Dim("rows")},) * 5,))
+    with pytest.raises(Exception, match="needs a fixed length"):
+        in_onnxruntime(module, tensors, dynamo=True)

@@ -148,21 +148,21 @@ SCHEMAS = [
     "Tensor? out_bias, float? limit, float offset, bool needs_x, bool needs_scores, "
     "bool needs_weight, bool needs_out_weight, bool needs_bias, bool needs_out_bias) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    'gated_rms_norm(Tensor x, Tensor gate, Tensor? weight, float eps=9.9999999999999995e-07, str '
+    "gated_rms_norm(Tensor x, Tensor gate, Tensor? weight, float eps=9.9999999999999995e-07, str "
     'activation="silu") -> Tensor',
-    '_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor? weight, float eps, str '
-    'activation, bool needs_x, bool needs_gate, bool needs_weight) -> (Tensor, Tensor, Tensor)',
-    'causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? '
-    'initial_state=None, Tensor? cu_seqlens=None) -> (Tensor, Tensor)',
-    '_causal_conv1d_backward(Tensor grad, Tensor? final_grad, Tensor x, Tensor weight, Tensor? '
-    'bias, str? activation, Tensor? initial_state, Tensor? cu_seqlens, bool needs_x, bool '
-    'needs_weight, bool needs_bias, bool needs_state) -> (Tensor, Tensor, Tensor, Tensor)',
-    'gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale=None, '
-    'Tensor? initial_state=None, bool normalize=False, Tensor? cu_seqlens=None) -> (Tensor, '
-    'Tensor)',
-    '_gated_delta_rule_backward(Tensor grad, Tensor? final_grad, Tensor q, Tensor k, Tensor v, '
-    'Tensor g, Tensor beta, float? scale, Tensor? initial_state, bool normalize, Tensor? '
-    'cu_seqlens, bool needs_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)',
+    "_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor? weight, float eps, str "
+    "activation, bool needs_x, bool needs_gate, bool needs_weight) -> (Tensor, Tensor, Tensor)",
+    "causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None, Tensor? "
+    "initial_state=None, Tensor? cu_seqlens=None) -> (Tensor, Tensor)",
+    "_causal_conv1d_backward(Tensor grad, Tensor? final_grad, Tensor x, Tensor weight, Tensor? "
+    "bias, str? activation, Tensor? initial_state, Tensor? cu_seqlens, bool needs_x, bool "
+    "needs_weight, bool needs_bias, bool needs_state) -> (Tensor, Tensor, Tensor, Tensor)",
+    "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, float? scale=None, "
+    "Tensor? initial_state=None, bool normalize=False, Tensor? cu_seqlens=None) -> (Tensor, "
+    "Tensor)",
+    "_gated_delta_rule_backward(Tensor grad, Tensor? final_grad, Tensor q, Tensor k, Tensor v, "
+    "Tensor g, Tensor beta, float? scale, Tensor? initial_state, bool normalize, Tensor? "
+    "cu_seqlens, bool needs_state) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
 ]
 
 

@@ -132,7 +132,9 @@ def test_inference(device, cls, layout, dtype):
     models = twins(cls, device, dtype)
     for shape in ((2, 24, 8, 8), (1, 24, 5, 7)):
         x = torch.randn(shape, device=device, dtype=dtype).contiguous(memory_format=layout)
-        assert infer(*models, x) == FUSED[cls]
+        with torch.no_grad():  # In float64, a GPU's convolution may give the terms two layouts.
+            is_mixed_sum = cls is Residual and models[1].conv(x).stride() != x.stride()
+        assert infer(*models, x) == ([] if is_mixed_sum else FUSED[cls])
 
 
 @pytest.mark.parametrize("cls", NORMS)

@@ -35,7 +35,7 @@ def has_ordinary_cache(output):
     cache, library = output.get("past_key_values"), transformers.cache_utils
     if type(cache) is not library.DynamicCache:
         return False
-    if not all(re.match("Dynamic(Sl|La)|LinearAttention", type(x).__name__) for x in cache.layers):
+    if not all(re.match("Dynamic(Sl|La)|LinearAtt|Dummy", type(x).__name__) for x in cache.layers):
         return False
     # `generate` also hands a cache to models that have none, and they leave it empty.
     return any(getattr(layer, "keys", None) is not None for layer in cache.layers)

@@ -6,6 +6,8 @@ Run it for the counts. Without a GPU, a recorder stands in for CUDA's graphs.
 import contextlib
 import copy
 import importlib
+import itertools
+import re
 import warnings
 from collections import defaultdict
 
@@ -13,7 +15,7 @@ import torch
 import transformers
 from recorded_graphs import graphs_on, outcomes
 from transformers_generation import generate
-from transformers_losses import CLASSES, assert_as_unpatched, build
+from transformers_losses import CLASSES, assert_as_unpatched, build, shrunk
 
 import fused_ops
 
@@ -26,9 +28,26 @@ def families():
                 yield name
 
 
+def configs(cls):
+    """Small ones with each kind of layer. A shortened list of layers would have only one."""
+    usual = cls.config_class().to_dict()
+    kinds = [*dict.fromkeys(usual.get("layer_types") or usual.get("layers_block_type") or ())]
+    mixed = {"attn_layer_period": 2, "attn_layer_offset": 1, "attn_layer_indices": [1]}
+    mixed |= {"full_attn_idxs": [1], "num_mem_blocks": 1, "hybrid_layer_ids": [1, 3]}
+    wider = {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16}
+    heads = {"mamba_n_heads": 8, "num_heads": 8}
+    local = {name: 16 if "dim" in name else 4 for name in usual if re.match("swa_.*(heads|dim)", name)}
+    pairs = (["linear_attention", "full_attention"], ["conv", "full_attention"])
+    for pair, change in itertools.product([kinds] * (len(kinds) > 1) + [*pairs, None], (wider, heads)):
+        settings = shrunk(usual, 4) | {k: v for k, v in (mixed | change | local).items() if k in usual}
+        settings |= {n: pair and (4 * pair)[:4] for n in ("layer_types", "layers_block_type") if n in usual}
+        with contextlib.suppress(Exception):  # These sizes do not go together.
+            yield cls.config_class.from_dict(copy.deepcopy(settings))
+
+
 def outcome_of(name, device):
     """Asserts that the loss, the gradients and the tokens stay the same."""
-    if not (built := build(name)):
+    if not (built := build(name, configs) or build(name)):
         return "not built"
     plain, expected = built
     report = fused_ops.patch(model := copy.deepcopy(plain), graphs=True)

@@ -79,7 +79,7 @@ def trained(model):
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def build(name):
+def build(name, configs=configs):
     """A model that trains, and its step. Else None."""
     with contextlib.suppress(Exception):  # A missing library, or a config without defaults.
         cls = getattr(transformers, name)

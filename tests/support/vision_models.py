@@ -27,7 +27,7 @@ _DEPTHS = r"layers|depth|blocks$|layers_per_block|num_res_blocks"
 _CONDITIONS = (
     r"cross_attention_dim|joint_attention_dim|caption_channels|(text|cap|pooled|cond|context)\w*"
     r"(dim2?|size|channels)|ffn_dim|ff_dim|intermediate_size|llm_features_dim|base_dim$"
-    r"|encoder_hid_dim"
+    r"|encoder_hid_dim|mid_channels"
 )
 
 
@@ -41,6 +41,7 @@ def _configs(cls):
         if name.endswith("block_out_channels") and type(value) in (tuple, list):
             narrow[name] = [64 if "attention_head_dim" in defaults else 32] * len(value)
     given = {"use_additional_conditions": False, "max_text_seq_length": 6, "sample_size": 16}
+    given |= {"vace_layers": [0], "vace_in_channels": defaults.get("in_channels")}
     narrow |= {name: value for name, value in given.items() if name in defaults}
     heads = {name: 2 for name in numbers if name.endswith("heads")}
     count = next((numbers[name] for name in heads), 2)
@@ -71,7 +72,7 @@ def _inputs(model):
     for shape, is_optional_given in itertools.product(_image_shapes(config), (True, False)):
         batch, tokens = shape[0], shape[1]
         makers = {
-            r"hidden_states|sample|x|latents|z": torch.randn(shape),
+            r"(control_)?hidden_states|sample|x|latents|z": torch.randn(shape),
             r"(r_)?timestep(_r)?|t": torch.full((batch,), 7 if is_optional_given else 7.0),
             r"(text_)?encoder_hidden_states(_2|_t5)?": torch.randn(batch, 6, FEATURES),
             r"encoder_(attention|hidden_states)_mask(_2)?": torch.ones(batch, 6, dtype=torch.bool),
@@ -159,12 +160,16 @@ def _block_inputs(block):
     parameters = inspect.signature(block.forward).parameters.values()
     count = sum(p.default is p.empty and p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters)
     weights = (each for each in block.parameters() if each.dim() > 1)
-    widths = [*dict.fromkeys(each.shape[1] for each in weights)][:3]
+    widths = [*dict.fromkeys(w.shape[1] if w.shape[1] > 1 else len(w) for w in weights)][:3]
     widths = widths or [each.numel() for each in block.parameters()][:1]
+    # Tokens would broadcast with such a parameter, and so seem to suit the block.
+    has_image_gain = any(each.dim() > 2 and each.numel() == len(each) for each in block.parameters())
     for width, other in itertools.product(widths, widths if count > 1 else [0]):
-        for first in ((2, 5, width), (2, width, 4, 4), (1, width, 3, 4, 4), (2, width)):
-            for rest in itertools.product([(2, other), first], repeat=min(max(count - 1, 0), 2)):
-                yield [torch.randn(shape) for shape in (first, *rest)]
+        images = (2, width, 4, 4), (1, width, 3, 4, 4), (2, width, 16)
+        for first in (*images[1::-1] * has_image_gain, (2, 5, width), *images, (2, width)):
+            others = [*map(torch.randn, [(2, other), first, (2, 5, other)]), torch.ones(2, 5) > 0, None]
+            for rest in itertools.product(others, repeat=min(max(count - 1, 0), 2)):
+                yield [torch.randn(first), *rest]
 
 
 def _runnable_blocks(cls):
@@ -177,8 +182,11 @@ def _runnable_blocks(cls):
         return None
     names, found = fused_ops.patch(model).patched, []
     fused_ops.unpatch(model)
+    # One of PyTorch's own modules is fused only by its parent.
+    is_torchs = {n: type(model.get_submodule(n)).__module__.startswith("torch.") for n in names}
+    names = [name.rpartition(".")[0] if is_torchs[name] else name for name in names]
     for block in {type(each): each for each in map(model.get_submodule, names)}.values():
-        if not 0 < sum(each.numel() for each in block.parameters()) <= MOST_PARAMETERS // 3:
+        if not 0 < sum(each.numel() for each in block.parameters()) <= 1.2 * MOST_PARAMETERS:
             continue
         block = block.to_empty(device="cpu").float().eval()
         for each in (*block.parameters(), *block.buffers()):

@@ -41,6 +41,9 @@ struct Grid {
   dim3 threads;
   int shared_bytes = 0;
   uint32_t cluster = 1;  // Blocks in a cluster, along x.
+  // Blocks that start while the kernel before still runs crowd onto the first free multiprocessors.
+  // That slows a kernel of few, long blocks.
+  bool starts_early = true;
 };
 
 // Looked up at run time, so that the library does not link the driver.
@@ -61,7 +64,7 @@ template <class... Parameters>
 void launch(Gpu gpu, void (*kernel)(Parameters...), Grid grid, const Parameters&... arguments) {
   cudaLaunchAttribute attributes[2];
   uint32_t count = 0;
-  if (device_info(gpu.device).overlaps_launches) {
+  if (grid.starts_early && device_info(gpu.device).overlaps_launches) {
     attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                            .val = {.programmaticStreamSerializationAllowed = 1}};
   }

@@ -8,6 +8,9 @@ namespace fused_ops::cuda {
 
 constexpr int kSquareSide = 16;
 
+// The shuffle shows the compiler that all lanes agree, so that a branch on it needs no care.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
+
 // A lane's 8 elements. Word w has elements 2w and 2w + 1, which are neighbours in a row.
 using Square = Array<uint32_t, 4>;
 
@@ -38,6 +41,15 @@ struct SquareSums {
     return square;
   }
 
+  // The rounded square, and what that left over. Their sum has twice the bits.
+  template <class T>
+  __device__ __forceinline__ Array<Square, 2> in_two_parts() const {
+    const Square high = rounded<T>();
+    SquareSums rest;
+    for_each([&](int e) { rest[e] = (*this)[e] - unpack_half<T>(high[e / 2], e % 2); });
+    return {high, rest.rounded<T>()};
+  }
+
   // Adds left * rightᵀ.
   template <class T>
   __device__ __forceinline__ void add_product(const Square& left, const Square& right) {
@@ -49,6 +61,10 @@ struct SquareSums {
 template <class T>
 __device__ __forceinline__ float element_of(const Square& square, int e) {
   return unpack_half<T>(square[e / 2], e % 2);
+}
+
+__device__ __forceinline__ Square transposed(const Square& s) {
+  return {transposed(s[0]), transposed(s[2]), transposed(s[1]), transposed(s[3])};
 }
 
 // Calls use(i) for i below kCount, unrolled, so that i may index registers.
@@ -91,8 +107,8 @@ struct Blocked {
 
   __device__ __forceinline__ void store(int row, int column, const Square& square) const {
     unrolled<4>([&](int w) {
-      *reinterpret_cast<uint32_t*>(in_block(row, column, w % 2, w / 2, loaded_row()) +
-                                   4 * lane_in_row()) = square[w];
+      char* const line = in_block(row, column, w % 2, w / 2, loaded_row());
+      *reinterpret_cast<uint32_t*>(line + 4 * lane_in_row()) = square[w];
     });
   }
 
@@ -100,9 +116,8 @@ struct Blocked {
   // A row of one of a square's four blocks. This form lets the compiler find the constant parts.
   __device__ __forceinline__ char* in_block(int row, int column, int down, int across,
                                             int line) const {
-    const int own =
-        (down * (kColumns / 8) + across) * 128 + ((line ^ across ^ (2 * column & 7)) * 16);
-    return data + own + (2 * row * (kColumns / 8) + 2 * column) * 128;
+    const uint32_t shuffled = (line ^ across ^ (2 * column & 7)) * 16;
+    return data + shuffled + ((2 * row + down) * (kColumns / 8) + 2 * column + across) * 128;
   }
 
   template <bool kIsRight, bool kTransposes>

@@ -29,7 +29,8 @@ struct alignas(16) ScanScalars {
   float beta[kTokens], decay;
 };
 
-// What the scans need of one chunk of one value head. The matrices are Blocked.
+// What the scans need of one chunk of one value head. The matrices are Blocked. In those of
+// pairs of tokens, the squares above the diagonal are never written or used.
 struct alignas(128) Prepared {
   char keys[kKeysBytes], queries[kKeysBytes], w_transposed[kKeysBytes], n[kPairsBytes];
   ScanScalars scalars;
@@ -80,26 +81,44 @@ __device__ __forceinline__ void start_token_copies(Blocked<kColumns> to, const T
   });
 }
 
-// Writes a square whose rows are tokens, from `token` of the chunk and from feature `first` on.
+// Writes squares whose rows are a chunk's tokens, and whose columns are one head's features.
 // Neighbouring lanes swap two elements, so that each has four in a row, and stores fill sectors.
-template <class T>
-__device__ __forceinline__ void store_tokens(const Tokens& to, const Chunk& chunk, int head,
-                                             int token, int first, int features,
-                                             const SquareSums& sums) {
-  const bool is_odd = threadIdx.x % 2;
-  const int feature = first + lane_in_row() / 2 * 4 + is_odd * 8;
-  const Square square = sums.rounded<T>();
-  unrolled<2>([&](int half) {
-    const int row = token + SquareSums::row(2 * half);
-    const uint32_t other = __shfl_xor_sync(~0u, is_odd ? square[half] : square[half + 2], 1);
-    if (row >= chunk.size || feature >= features) return;
-    const int64_t at = to.offset(chunk.sequence.batch, chunk.time() + row, head) + feature;
-    *reinterpret_cast<uint2*>(to.buffer.data + 2 * at) =
-        is_odd ? make_uint2(other, square[half + 2]) : make_uint2(square[half], other);
-  });
-}
+class TokenWriter {
+ public:
+  __device__ __forceinline__ TokenWriter(const Tokens& to, const Chunk& chunk, int head,
+                                         int features)
+      : row_bytes_(2 * to.time_stride), rows_(chunk.size - loaded_row()) {
+    const int feature = lane_in_row() / 2 * 4 + threadIdx.x % 2 * 8;
+    own_ = to.buffer.data +
+           2 * (to.offset(chunk.sequence.batch, chunk.time() + loaded_row(), head) + feature);
+    features_ = features - feature;
+  }
 
-constexpr int kChunkThreads = 256;
+  __device__ __forceinline__ void store(int token, int feature, const Square& square) const {
+    const bool is_odd = threadIdx.x % 2;
+    unrolled<2>([&](int half) {
+      const uint32_t other = __shfl_xor_sync(~0u, is_odd ? square[half] : square[half + 2], 1);
+      const uint2 words{is_odd ? other : square[half], is_odd ? square[half + 2] : other};
+      auto* const to =
+          reinterpret_cast<uint2*>(own_ + (token + 8 * half) * row_bytes_ + 2 * feature);
+      if (token + 8 * half < rows_ && feature < features_) *to = words;
+    });
+  }
+
+ private:
+  char* own_;
+  int64_t row_bytes_;
+  int rows_, features_;
+};
+
+constexpr int kChunkThreads = 256, kChunkWarps = kChunkThreads / kWarpSize;
+
+// In a block of kChunkThreads, two warps have each row of squares of the pairs of tokens. Rows have
+// one to four squares on or below the diagonal, and the warps that share a tensor core have five.
+__device__ __forceinline__ int row_of_pairs() {
+  const int warp = warp_index();
+  return warp < kTokenSquares ? warp : kChunkWarps - 1 - warp;
+}
 
 // A chunk's queries and keys in shared memory, for a block of kChunkThreads.
 //
@@ -124,17 +143,25 @@ struct ChunkInputs {
     end_copy_group();
   }
 
+  // One warp loads g, and another beta.
   __device__ __forceinline__ void load_gates(const DeltaRule& rule, const Chunk& chunk, int head) {
-    if (threadIdx.x >= kWarpSize) return;
-    const auto read = [&](const Tokens& from, int token) {
-      const int64_t at = from.offset(chunk.sequence.batch, chunk.time() + token, head);
-      return token < chunk.size ? Floats<float>(from.buffer.data, from.buffer.dtype).get(at) : 0;
-    };
+    if (threadIdx.x >= 2 * kWarpSize) return;
+    const bool is_beta = threadIdx.x >= kWarpSize;
+    const Tokens& from = is_beta ? rule.beta : rule.g;
+    const int token = threadIdx.x % kWarpSize * 2;
+    float gates[2];
+    Floats<float>(from.buffer.data, from.buffer.dtype).visit([&](auto* elements) {
+      elements += from.offset(chunk.sequence.batch, chunk.time(), head);
+      unrolled<2>([&](int i) {
+        gates[i] =
+            load_pack<1>(elements + min(token + i, chunk.size - 1) * from.time_stride).get(0);
+      });
+    });
+    unrolled<2>([&](int i) { gates[i] = token + i < chunk.size ? gates[i] : 0; });
+    if (is_beta) return (void)(beta[token] = gates[0], beta[token + 1] = gates[1]);
+
     // No float32 can tell a stronger decay from this one, and a difference of infinities is NaN.
     constexpr float kLeast = -100;
-    const int token = 2 * threadIdx.x;
-    const float gates[] = {read(rule.g, token), read(rule.g, token + 1), read(rule.beta, token),
-                           read(rule.beta, token + 1)};
     const float first = math::at_least(gates[0], kLeast) * float(math::kLog2E);
     const float second = math::at_least(gates[1], kLeast) * float(math::kLog2E);
     float total = first + second;
@@ -145,7 +172,6 @@ struct ChunkInputs {
     }
     const float before = __shfl_up_sync(~0u, total, 1);
     log_decays[token] = threadIdx.x > 0 ? before + first : first, log_decays[token + 1] = total;
-    beta[token] = gates[2], beta[token + 1] = gates[3];
   }
 
   // Once the rows have arrived. Two threads share each.

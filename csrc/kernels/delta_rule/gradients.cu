@@ -10,7 +10,7 @@
 
 namespace fused_ops::cuda::delta {
 
-constexpr int kOwnKeySquares = kKeySquares / 2, kChunkWarps = kChunkThreads / kWarpSize;
+constexpr int kOwnKeySquares = kKeySquares / 2;
 
 struct ValueStep {
   Scanned scanned;
@@ -57,10 +57,9 @@ class ChunkGradients {
         inputs_(shared_.inputs),
         sums_(shared_.after.sums),
         head_(blockIdx.x % rule.value_heads),
-        warp_(threadIdx.x / kWarpSize),
+        warp_(warp_index()),
         half_(warp_ / kTokenSquares),
-        // The two warps that share a tensor core have five squares of pairs together.
-        row_(half_ == 0 ? warp_ : kChunkWarps - 1 - warp_) {}
+        row_(row_of_pairs()) {}
 
   __device__ __forceinline__ void run(const Scanned* scanned) {
     const int steps = (rule_.value_size + kValueStep - 1) / kValueStep;
@@ -75,13 +74,16 @@ class ChunkGradients {
     };
     inputs_.start_copies(rule_, chunk_, head_);
     start(0), start(1);
+    Square next_values = load_values(half_ * kSquareSide);
     inputs_.load_gates(rule_, chunk_, head_);
+    prefetch_later_steps(scanned, steps);
     await_copies<2>();
     inputs_.template normalize<T>(rule_);
     FUSED_OPS_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
       const int first = step * kValueStep + half_ * kSquareSide;
-      const Square values = load_values(first);
+      const Square values = next_values;
+      next_values = load_values(first + kValueStep);
       await_copies<1>();
       add_step(shared_.steps[step % 2]);
       finish_values(shared_.steps[step % 2], values, first);
@@ -120,6 +122,15 @@ class ChunkGradients {
     });
   }
 
+  // A multiprocessor has only one block, so nothing else hides the time that loads take.
+  __device__ __forceinline__ void prefetch_later_steps(const Scanned* scanned, int steps) const {
+    constexpr int kLine = 128;
+    for (int at = 2 * sizeof(Scanned) + threadIdx.x * kLine; at < steps * sizeof(Scanned);
+         at += kChunkThreads * kLine) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(scanned->state + at));
+    }
+  }
+
   // Shared memory has no room for V, of which each warp needs only one square in a step.
   __device__ __forceinline__ Square load_values(int first) const {
     Square square{};
@@ -148,8 +159,8 @@ class ChunkGradients {
       unrolled<2 * kTokenSquares>([&](int i) {
         const Blocked<kTokens> part{step.scanned.updates[i / kTokenSquares]};
         const int column = i % kTokenSquares;
-        if (column <= row_)
-          pairs_[column].template add_product<T>(paired, part.right_transposed(v, column));
+        // Those above the diagonal are not needed, but a branch would cost more than they do.
+        pairs_[column].template add_product<T>(paired, part.right_transposed(v, column));
       });
     });
     unrolled<sizeof(Scanned::state) / kPackBytes / kChunkThreads>([&](int i) {
@@ -167,7 +178,8 @@ class ChunkGradients {
       valued_[e / 2 % 2] += element_of<T>(x, e) * element_of<T>(values, e);
       v_grad[e] = element_of<T>(x, e) * inputs_.beta[token(e)];
     });
-    store_tokens<T>(grads_.v, chunk_, head_, row_ * kSquareSide, first, rule_.value_size, v_grad);
+    TokenWriter(grads_.v, chunk_, head_, rule_.value_size)
+        .store(row_ * kSquareSide, first, v_grad.rounded<T>());
   }
 
   // Makes queried_ and written_ the parts of the stored rows' gradients that come from the states.
@@ -200,7 +212,7 @@ class ChunkGradients {
 
   // Stores F or E, and the sums of their products with the scores or with K Kᵀ.
   __device__ __forceinline__ void finish_pairs() {
-    RowPair rows{};
+    RowPair rows{}, diagonal{};
     unrolled<kTokenSquares>([&](int column) {
       Array<float, 4> columns{};
       if (column <= row_) {
@@ -215,7 +227,7 @@ class ChunkGradients {
           const float beta = half_ == 0 ? 1 : inputs_.beta[i], term = j < i ? own * products[e] : 0;
           scaled[e] = j + half_ <= i ? own * beta : 0;
           rows[e / 2 % 2] += term, columns[e % 2 + e / 4 * 2] += term * beta;
-          if (half_ == 0 && i == j) sums_.diagonal[i] = own * products[e];
+          if (i == j) diagonal[e / 2 % 2] = own * products[e];
         });
         Blocked<kTokens>{shared_.after.pairs[half_]}.store(row_, column, scaled.rounded<T>());
         columns = combine_lanes(columns, kLanesInRow, kWarpSize, Add{});
@@ -227,6 +239,7 @@ class ChunkGradients {
       });
     });
     store_row_sums(rows, sums_.paired_rows[half_]);
+    if (half_ == 0) store_row_sums(diagonal, sums_.diagonal);
   }
 
   __device__ __forceinline__ void sum_for_token(int i) const {
@@ -278,6 +291,7 @@ class ChunkGradients {
 
   // A normalized row does not change along itself, so that part of its gradient goes.
   __device__ __forceinline__ void store_rows(int kind, const Tokens& to, KeySums& sums) const {
+    const TokenWriter writer(to, chunk_, head_, rule_.key_size);
     RowPair along, power;
     unrolled<2>([&](int r) {
       const float remainder = inputs_.remainders[kind][token(2 * r)];
@@ -291,8 +305,7 @@ class ChunkGradients {
         sums[k][e] = (sums[k][e] - along[e / 2 % 2] * element_of<T>(own, e)) * power[e / 2 % 2];
       });
       if (to.buffer.dtype != DType::kFloat32) {
-        return store_tokens<T>(to, chunk_, head_, row_ * kSquareSide, first, rule_.key_size,
-                               sums[k]);
+        return writer.store(row_ * kSquareSide, first, sums[k].template rounded<T>());
       }
       unrolled<4>([&](int w) {
         const int feature = first + SquareSums::column(2 * w);

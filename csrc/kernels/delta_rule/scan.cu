@@ -119,13 +119,17 @@ class Scanner {
   __device__ __forceinline__ void for_each_stored(char* states, Use use) {
     if (!states) return;
     const DeltaRule& rule = scan_.rule;
-    float* const own = reinterpret_cast<float*>(states) + rule.state_offset(sequence_.index, head_);
-    unrolled<kKeySquares>([&](int k) {
-      SquareSums::for_each([&](int e) {
-        const int key = k * kSquareSide + SquareSums::column(e);
-        const int value = first_value_ + warp_ * kSquareSide + SquareSums::row(e);
-        if (key < rule.key_size && value < rule.value_size)
-          use(state_[k][e], own + key * rule.value_size + value);
+    float* own = reinterpret_cast<float*>(states) + rule.state_offset(sequence_.index, head_);
+    const int first_key = SquareSums::column(0),
+              first_value = first_value_ + warp_ * kSquareSide + loaded_row();
+    own += first_key * rule.value_size + first_value;
+    // Both sizes are multiples of 8, so each block of 8 by 8 exists either whole or not at all.
+    unrolled<2 * kKeySquares>([&](int block) {
+      if (8 * block >= rule.key_size) return;
+      unrolled<4>([&](int e) {
+        float* const stored = own + (8 * block + e % 2) * rule.value_size + e / 2 * 8;
+        if (first_value + e / 2 * 8 < rule.value_size)
+          use(state_[block / 2][block % 2 * 4 + e], stored);
       });
     });
   }
@@ -192,14 +196,14 @@ class Scanner {
     });
     unrolled<kTokenSquares>([&](int t) { z[t] = sums[t].template rounded<T>(), sums[t] = {}; });
     if constexpr (kPass == Pass::kResults) {
-      for_each_lower([&](int i, int j) { sums[i].template add_product<T>(n.left(i, j), z[j]); });
+      for_each_lower([&](int i, int j) { sums[i].template add_product<T>(z[j], n.right(i, j)); });
     }
 
     await_second();
     const Blocked<kKeys> queries{second.queries};
     if constexpr (kPass == Pass::kResults) {
       for_each_pair<true>(
-          [&](int t, int k) { sums[t].template add_product<T>(queries.left(t, k), state[k]); });
+          [&](int t, int k) { sums[t].template add_product<T>(state[k], queries.right(t, k)); });
     } else if constexpr (kPass == Pass::kStates) {
       unrolled<2>([&](int part) {
         const Blocked<kTokens> inverse{second.queries + part * kPairsBytes};
@@ -217,15 +221,15 @@ class Scanner {
                             : Blocked<kTokens>{second.writer}.right(k, t));
     });
 
+    const TokenWriter writer(scan_.result, chunk_of(step), head_, scan_.rule.value_size);
     unrolled<kTokenSquares>([&](int t) {
       if constexpr (kPass == Pass::kResults) {
-        store_tokens<T>(scan_.result, chunk_of(step), head_, t * kSquareSide,
-                        first_value_ + warp_ * kSquareSide, scan_.rule.value_size, sums[t]);
+        writer.store(t * kSquareSide, first_value_ + warp_ * kSquareSide,
+                     transposed(sums[t].template rounded<T>()));
       } else if constexpr (kPass == Pass::kStates) {
-        const Square rounded = sums[t].template rounded<T>();
-        SquareSums::for_each([&](int e) { sums[t][e] -= element_of<T>(rounded, e); });
-        Blocked<kTokens>{scanned->updates[0]}.store(row, t, rounded);
-        Blocked<kTokens>{scanned->updates[1]}.store(row, t, sums[t].template rounded<T>());
+        const auto parts = sums[t].template in_two_parts<T>();
+        unrolled<2>(
+            [&](int part) { Blocked<kTokens>{scanned->updates[part]}.store(row, t, parts[part]); });
       } else {
         Blocked<kTokens>{scanned->z_grad}.store(row, t, z[t]);
       }
@@ -254,7 +258,8 @@ void run_scan(Gpu gpu, const Scan& scan) {
   const uint32_t blocks =
       rule.sequences.count * rule.value_heads * ceil_div(rule.value_size, kScanValues);
   visit_dtype(Types<Half, BFloat16>{}, rule.q.buffer.dtype, [&]<class T>() {
-    const Grid grid{blocks, kScanThreads, sizeof(Slot[kSlots])};
+    const Grid grid{blocks, kScanThreads, sizeof(Slot[kSlots]), /*cluster=*/1,
+                    /*starts_early=*/false};
     launch_with_much_memory(gpu, scan_kernel<T, kPass>, grid, scan);
   });
 }

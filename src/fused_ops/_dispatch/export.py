@@ -39,7 +39,7 @@ class _NamingLinearLayers(TorchFunctionMode):
 def _decomposed(operator: Operator, *args: Any) -> Any:
     # Below autograd, `F.linear` stays whole, as quantisers expect it.
     with portably(), private.below_autograd(), _NamingLinearLayers():
-        return map_results(_laid_out_like, operator.reference(*args), operator.fake(*args))
+        return map_results(_laid_out_like, operator.exported(*args), operator.fake(*args))
 
 
 def _laid_out_like(result: Tensor, fake: Tensor) -> Any:
@@ -61,7 +61,7 @@ def register_for_onnx(operator: Operator) -> None:
         with private.without_jit_trace():
             operator.check(*args)
         with portably():
-            return operator.reference(*args)
+            return operator.exported(*args)
 
     def traced(keys: Any, *args: Any) -> Any:
         return portable(*args) if private.is_exporting_to_onnx() else add_to_trace(keys, *args)

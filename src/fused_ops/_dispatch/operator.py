@@ -81,6 +81,10 @@ class Operator(ABC):
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """The result in plain PyTorch: computed in at least float32, and rounded once."""
 
+    def exported(self, *args: Any) -> Any:
+        """What a decomposition or an ONNX graph holds."""
+        return self.reference(*args)
+
     def saves(self, needs: Named) -> tuple[str, ...]:
         """The tensors that the needed gradients use. The backward gets None for the others."""
         return (*self.schema.tensors, *self.saved_results, *self.intermediates)

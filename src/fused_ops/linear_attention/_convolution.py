@@ -79,7 +79,7 @@ class ConvolutionSample(Sample):
         return super().named_arguments(x[(None,) * (3 - x.dim())], *others)
 
     def companions(self, x: Tensor) -> list[Tensor]:
-        return [x.new_empty(x.shape[-1], 4).normal_(), x.new_empty(x.shape[-1]).normal_()]
+        return [x.new_empty(x.shape[-1], 3).normal_(), x.new_empty(x.shape[-1]).normal_()]
 
 
 def _eager(x: Tensor, weight: Tensor, bias: Tensor, _: str) -> Tensor:

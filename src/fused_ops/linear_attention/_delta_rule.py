@@ -134,6 +134,12 @@ class GatedDeltaRule(Recurrence):
         result = torch.stack(results, 1) if results else v.clone()
         return (result if packing is None else packing.marked(result)).to(dtype), states
 
+    def exported(self, q: Tensor, *others: Any) -> Any:
+        """An exporter would fix a dynamic length without a word."""
+        if isinstance(q.shape[1], torch.SymInt):
+            self.checks.fail("its formula has a step for each token, so it needs a fixed length")
+        return self.reference(q, *others)
+
     def backward(self, needs: Named, grad: Any, *args: Any) -> Gradients:
         grads = _backward(self.result_grad(grad, args), grad[1], *args, needs.initial_state)
         return dict(zip(_TRAINED, grads, strict=True))

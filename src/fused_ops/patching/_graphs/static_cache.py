@@ -17,7 +17,7 @@ from fused_ops.patching._graphs.recurrent_states import FixedStates, is_recurren
 
 _SMALLEST_STEP = 256  # Any multiple of it also keeps each layer aligned in the shared memory.
 _KNOWN_LAYERS = (
-    *("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer"),
+    *("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer", "LinearAttentionLayer"),
     *("LinearAttentionAndFullAttentionLayer", "LinearAttentionAndSlidingWindowAttentionLayer"),
 )
 
@@ -40,7 +40,7 @@ def capacity_for(length: int) -> int:
 
 def attention_layers(cache: Any) -> list[Any]:
     """Those with keys and values. A hybrid model has others too."""
-    return [layer for layer in cache.layers if hasattr(layer, "keys")]
+    return [layer for layer in cache.layers if isinstance(layer, _library().CacheLayerMixin)]
 
 
 def window_of(layer: Any) -> int | None:
@@ -159,6 +159,8 @@ class StaticCopy:
             members = iter(self.states.members_for_capture(cache))
 
             def twin_of(layer: Any) -> Any:
+                if not (is_recurrent(layer) or layer in self._layers):
+                    return layer  # It holds nothing.
                 cls = _layer_class(is_recurrent(layer)) if layer in self._layers else type(layer)
                 fixed = object.__new__(cls)
                 vars(fixed).update(next(members) if is_recurrent(layer) else {})
