@@ -1,5 +1,6 @@
 // Joins the families' tables of operators, when the library is loaded.
 #include "api/runtime.h"
+#include "core/linear_plan.h"
 #include "shim/library.h"
 
 namespace fused_ops::ops {
@@ -26,14 +27,15 @@ constexpr auto kBackends = {"CPU"};
 std::string cuda_build() { return ""; }
 #endif
 
-constexpr Binding kBuildInfo[] = {
+constexpr Binding kWithoutTensors[] = {
+    {"_pays_to_pad(int rows, int features, int width) -> bool", boxed<pays_to_pad>},
     {"_cpu_build() -> str", boxed<cpu_build>},
     {"_cuda_build() -> str", boxed<cuda_build>},
 };
 
 [[maybe_unused]] const bool kDefined = [] {
   for (const Family* family : kFamilies) define_operators(*family, kBackends);
-  define_operators(kBuildInfo, {"CompositeExplicitAutograd"});
+  define_operators(kWithoutTensors, {"CompositeExplicitAutograd"});
   return true;
 }();
 

@@ -28,7 +28,7 @@ struct LinearPlan {
 };
 
 // Whether gated_mlp should copy its weights to a width that is a multiple of 8. cuBLAS is slow at
-// any other too. linear/_padding.py has the same rule.
+// any other too.
 constexpr bool pays_to_pad(int64_t rows, int64_t features, int64_t width) {
   return rows >= 512 && features % 8 == 0 && double(rows) * features * width >= 0x1p32;
 }

@@ -29,7 +29,7 @@ from fused_ops.welsch import welsch_loss
 _late_imports.import_after("torch.distributed.tensor", "fused_ops._dispatch.dtensor")
 _late_imports.import_after("torch.nested._internal.nested_tensor", "fused_ops._dispatch.jagged")
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def _tag_compiled_graphs(config: _Any) -> None:

@@ -195,6 +195,7 @@ def test_every_operator_is_pinned():
         "_append_to_cache",
         "_gated_add",
         "_mlp_obstacles",
+        "_pays_to_pad",
         "_few_queries_attention",
         "_experts_path",
         "_lora_gate",

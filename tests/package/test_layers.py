@@ -39,7 +39,7 @@ CPP = {
     "shim": ["core", "api"],
     "ops/common": ["core", "math", "api", "shim"],
     "ops": ["core", "api", "shim", "ops/common"],
-    "bindings": ["api", "shim"],
+    "bindings": ["core", "api", "shim"],
 }
 
 

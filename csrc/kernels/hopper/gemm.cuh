@@ -153,6 +153,14 @@ __device__ __forceinline__ void consume(const Problem& problem, const Schedule& 
   typename Problem::Epilogue epilogue(problem, shared.buffers(warp), shared.barrier(warp));
   RingPosition<shared.kStages> at;
   at.skip(steps_of(Walk::first(), consumer));
+  // The tensor cores read shared memory through the async proxy, as TMA writes it, so the barrier
+  // alone orders those two. Gathered rows come by cp.async, which despite its name writes through
+  // the generic proxy, and the PTX manual ("Async proxy") asks for a fence between two proxies. The
+  // copying threads never wait for their copies, so that fence must stand here, after the barrier.
+  const auto await_stage = [&] {
+    shared.filled(at.slot).wait(at.parity);
+    if constexpr (InputOf<Problem>::kIsGathered) fence_before_async_proxy();
+  };
   for (uint32_t tile = Walk::first() + consumer * Walk::stride(); tile < schedule.count();
        tile += Tiling::kConsumers * Walk::stride()) {
     const auto tile_corner = schedule.corner(tile, Walk::rank());
@@ -166,13 +174,13 @@ __device__ __forceinline__ void consume(const Problem& problem, const Schedule& 
     if (Tiling::kConsumers > 1 && tile != Walk::first()) Turns::await(consumer);
     typename Tiling::Accumulators accumulators;
     const auto multiply = [&]<int kRowBlocks>() {
-      shared.filled(at.slot).wait(at.parity);
+      await_stage();
       mma_stage<Problem, kRowBlocks, true>(accumulators, shared.stage(at.slot), first_row);
       FUSED_OPS_NO_UNROLL
       for (int step = 1; step < steps; ++step) {
         const int earlier = at.slot;
         at.advance();
-        shared.filled(at.slot).wait(at.parity);
+        await_stage();
         mma_stage<Problem, kRowBlocks, false>(accumulators, shared.stage(at.slot), first_row);
         wgmma_wait<1>();
         release(earlier);
@@ -218,7 +226,7 @@ __global__ __launch_bounds__(Problem::Tiling::kThreads,
   if (threadIdx.x < Layout::kStages) {
     shared.filled(threadIdx.x).initialise(1 + (kGathers ? kWarpgroupThreads : 0));
     shared.emptied(threadIdx.x).initialise(Tiling::kConsumerWarps * Tiling::kCluster);
-    fence_before_tma();
+    fence_before_async_proxy();
   }
   if (threadIdx.x == kWarpSize) problem.prefetch_maps();
   if constexpr (Tiling::kCluster > 1) sync_cluster();

@@ -72,7 +72,7 @@ class Outbox {
     const SharedAddress buffer = buffers_ + next_.slot * kFragmentBytes;
     next_.advance();
     write(buffer);
-    fence_before_tma();
+    fence_before_async_proxy();
     __syncwarp();
     if (is_elected()) to.store(buffer);
     return buffer;
@@ -95,7 +95,7 @@ class Inbox {
 
   // Each request must be followed by one of the next two.
   __device__ __forceinline__ void request(const Box& gate, const Box& value) const {
-    fence_before_tma();
+    fence_before_async_proxy();
     __syncwarp();
     if (!is_elected()) return;
     landed_.arrive_expecting(kBytes);

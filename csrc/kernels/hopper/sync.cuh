@@ -22,8 +22,9 @@ __device__ __forceinline__ bool is_elected() {
   return elected;
 }
 
-// Orders this thread's earlier accesses to shared memory before TMA's later ones.
-__device__ __forceinline__ void fence_before_tma() {
+// Orders the ordinary accesses to shared memory that this thread has made, or has waited for,
+// before later ones by TMA or by the tensor cores. Both of those use the *async proxy*.
+__device__ __forceinline__ void fence_before_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -63,6 +63,13 @@ struct Box {
 // Sorted rows, whose boxes end where their expert does. TMA cuts a box off only at its matrix's
 // edge. So each layer is a window of kSpareRows rows, one row below the last, and a box takes the
 // window that ends with its rows.
+//
+// So the windows overlap: the layers' stride equals the rows'. The manual of cuTensorMapEncodeTiled
+// requires only that a stride is a multiple of 16 bytes and below 2^40. Its example builds each
+// stride from the dimension before, but it says nothing of overlap either way. We rely on TMA
+// finding an address as the sum of each index times its stride, and testing each index against its
+// own size alone. A box lies in one layer, so no copy touches an element twice. A driver that
+// refused such a map would make make_tensor_map throw, and the experts' tests compare every row.
 struct RaggedMap {
   CUtensorMap windows;
 

@@ -7,15 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fused_ops._runtime import torch_private as private
+
+_MANY_ROWS = 2**40
+
 
 def pays_to_pad(x: Tensor, weight: Tensor) -> bool:
-    """The rule of csrc/core/linear_plan.h. A dynamic number of rows counts as many."""
+    """Asks the library, which pads by itself in inference. A dynamic number of rows is many."""
     if x.is_nested or weight.is_nested or weight.dim() != 2 or weight.shape[0] % 8 == 0:
         return False
-    if not x.is_cuda or x.dtype not in (torch.float16, torch.bfloat16) or weight.shape[1] % 8:
+    if not x.is_cuda or x.dtype not in (torch.float16, torch.bfloat16):
         return False
-    rows = math.prod(x.shape[:-1])
-    return not isinstance(rows, int) or bool(rows >= 512 and rows * weight.numel() >= 2**32)
+    rows, (width, features) = math.prod(x.shape[:-1]), map(int, weight.shape)
+    with private.without_modes():  # The answer is no part of a traced graph.
+        rule = torch.ops.fused_ops._pays_to_pad
+        return bool(rule(rows if isinstance(rows, int) else _MANY_ROWS, features, width))
 
 
 def padded(
