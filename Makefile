@@ -16,7 +16,7 @@ define build_wheel
 endef
 
 .PHONY: demo test install wheel manylinux sdist check-installs asan sanitize bench check-speed \
-	figures lint format polynomials clean
+	figures sweeps site lint format polynomials clean
 
 demo: install
 	$(BIN)/python -m fused_ops
@@ -31,6 +31,11 @@ ifndef WHEEL
 endif
 	$(BIN)/pip install --quiet --force-reinstall --no-deps $(or $(WHEEL),build/native-wheel/*.whl)
 	@$(BIN)/python -c "import fused_ops; print(fused_ops.build_info())"
+
+# Every model of the libraries, of which the tests take a sample. A changed result fails it.
+sweeps: install $(VENV)/.test
+	set -e; for sweep in tests/support/transformers_*.py tests/support/vision_models.py; do \
+		$(BIN)/python $$sweep; done
 
 wheel: $(VENV)/.release
 	$(call build_wheel,release)
@@ -73,6 +78,11 @@ check-speed: $(VENV)/.test
 
 figures: $(VENV)/.test
 	$(BIN)/python bench/figures.py $(ARGS)
+
+site: $(VENV)/.site
+	rm -rf build/manual && mkdir -p build/manual
+	cp -r README.md CHANGELOG.md LICENSE docs examples build/manual
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

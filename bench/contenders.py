@@ -14,6 +14,8 @@ from torch import nn
 import fused_ops
 from fused_ops.comparison._copies import copy_sharing_weights
 
+_CONVOLUTIONAL_BLOCKS = "ResnetBlock2D", "WanResidualBlock", "Bottleneck"
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -29,8 +31,9 @@ def _patched(module: nn.Module) -> nn.Module:
 
 def _compiled(module: Any) -> nn.Module:
     """Each repeated block and the loss, which compile sooner than the whole model."""
+    names = {*(getattr(module, "_no_split_modules", None) or ()), *_CONVOLUTIONAL_BLOCKS}
     for block in module.modules():
-        if type(block).__name__ in {*(module._no_split_modules or ()), "ResnetBlock2D"}:
+        if type(block).__name__ in names:
             block.compile(dynamic=False)
     if hasattr(module, "generate"):
         module.loss_function = torch.compile(module.loss_function, dynamic=False)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import pytest
 import torch
 from conftest import Compare, Targets
-from hybrid_workloads import causal_conv1d, gated_delta_rule, gated_rms_norm
 from expert_workloads import gated_experts
+from hybrid_workloads import causal_conv1d, gated_delta_rule, gated_rms_norm
 from loss_workloads import cross_entropy, linear_cross_entropy, linear_log_probs
 from results import TIE
 from row_workloads import (

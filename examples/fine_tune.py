@@ -1,7 +1,7 @@
 """Fine-tune SmolLM2 with transformers' Trainer, unpatched and without logits, and compare.
 
 pip install transformers accelerate peft
-python examples/fine_tune.py [--lora] [--steps 20] [--text FILE]
+python examples/fine_tune.py [--lora] [--steps 8] [--bfloat16] [--text FILE]
 """
 
 import argparse
@@ -51,16 +51,15 @@ def fine_tune(
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
         eval_strategy="steps",
-        eval_steps=max(steps // 4, 1),
+        eval_steps=max(steps // 2, 1),
         logging_steps=1,
         save_strategy="no",
-        disable_tqdm=True,
+        disable_tqdm=False,
     )
     data = examples(passages)
     trainer = transformers.Trainer(
         model, arguments, train_dataset=data[HELD_OUT:], eval_dataset=data[:HELD_OUT]
     )
-    trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     trainer.save_model()
     history = trainer.state.log_history
@@ -74,16 +73,18 @@ def saved_models_loss(passages: Tensor, folder: Path) -> Tensor:
     return torch.tensor([float(subprocess.check_output(command, text=True))])
 
 
-def compare(original: Any, passages: Tensor, steps: int) -> bool:
+def compare(original: Any, passages: Tensor, steps: int, bf16: bool) -> bool:
     patched = copy.deepcopy(original)
     print(fused_ops.patch(patched, keep_logits=False))  # The one line.
     # In bfloat16, peft adds a young adapter's small term to a base result that is already rounded,
     # and loses much of it. Its curve then strays by some percent, so float32 is the reference.
-    reference_is_bf16 = not hasattr(original, "peft_config")
+    reference_is_bf16 = bf16 and not hasattr(original, "peft_config")
     outcomes = []
-    for model, bf16 in ((patched, True), (original.float(), reference_is_bf16)):
+    runs = ("Patched", patched, bf16), ("Unpatched", original.float(), reference_is_bf16)
+    for title, model, is_bf16 in runs:
+        print(f"{title}:", flush=True)
         with tempfile.TemporaryDirectory() as folder:
-            curves = fine_tune(model, passages, steps, Path(folder), bf16)
+            curves = fine_tune(model, passages, steps, Path(folder), is_bf16)
             outcomes.append([*curves, saved_models_loss(passages, Path(folder))])
 
     agrees = True
@@ -99,8 +100,14 @@ def compare(original: Any, passages: Tensor, steps: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--lora", action="store_true", help="train adapters on 16-bit weights")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--lora", action="store_true", help="train only adapters")
+    parser.add_argument(
+        "--bfloat16",
+        action=argparse.BooleanOptionalAction,
+        default=torch.cuda.is_available(),
+        help="the default on a GPU; most CPUs are very slow at it",
+    )
     licence = Path(__file__).parents[1] / "LICENSE"
     parser.add_argument("--text", type=Path, default=licence, help="to learn from")
     arguments = parser.parse_args()
@@ -118,8 +125,9 @@ def main() -> int:
         import peft
 
         config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-        model = peft.get_peft_model(model.bfloat16(), config)
-    return 0 if compare(model, tokens.unfold(0, LENGTH, LENGTH), arguments.steps) else 1
+        model = peft.get_peft_model(model.bfloat16() if arguments.bfloat16 else model, config)
+    passages = tokens.unfold(0, LENGTH, LENGTH)
+    return 0 if compare(model, passages, arguments.steps, arguments.bfloat16) else 1
 
 
 if __name__ == "__main__":

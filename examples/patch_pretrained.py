@@ -1,7 +1,7 @@
 """Patch three pretrained models, and compare logits, text and fine-tuning with the originals'.
 
 pip install transformers peft
-python examples/patch_pretrained.py [--steps 50]
+python examples/patch_pretrained.py [--steps 5]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import peft
 import torch
 import transformers
 from torch import Tensor, nn
+from tqdm import trange
 
 import fused_ops
 
@@ -50,7 +51,7 @@ def losses(model: nn.Module, batches: list[Batch], steps: int, lora: bool) -> Te
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimiser = torch.optim.AdamW(trained, lr=2e-4 if lora else 1e-5, fused=True)
     curve = []
-    for step in range(steps):
+    for step in trange(steps, desc="Fine-tuning", leave=False):
         batch = batches[step % len(batches)]
         loss = model(**batch).loss
         loss.backward()
@@ -100,7 +101,7 @@ def compare(name: str, steps: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=50, help="of fine-tuning")
+    parser.add_argument("--steps", type=int, default=5, help="of fine-tuning")
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error("--steps must be at least 1")

@@ -3,7 +3,7 @@
 It learns to prefer a passage's real end to the same tokens in another order.
 
 pip install transformers
-python examples/preferences.py [--steps 20]
+python examples/preferences.py [--steps 10]
 """
 
 import argparse
@@ -54,6 +54,7 @@ def train(reference: Any, scores: Scorer, passages: Tensor, steps: int) -> Tenso
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
+        print(f"{scores.__name__}, step {step + 1} of {steps}: {losses[-1]:.4f}", flush=True)
     return torch.tensor(losses)
 
 
@@ -69,7 +70,7 @@ def compare(original: Any, passages: Tensor, steps: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=10)
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error("--steps must be at least 1")

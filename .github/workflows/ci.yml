@@ -12,7 +12,11 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - run: make lint
+      - run: make lint site
+      - uses: actions/upload-artifact@v4
+        with:
+          name: site
+          path: build/site
 
   asan:
     runs-on: ubuntu-24.04

@@ -112,7 +112,7 @@ def test_reasons():
         "adapted": "ran only act_mul, since a child is no plain nn.Linear, or a dropout is on",
         "hooked": "ran their own code, since a hook or an adapter is attached",
         "idle": "not called",
-        "jagged": "ran their own code, since no operator takes their tensors as they are, or gains on them",
+        "jagged": "ran their own code, since no operator takes or speeds up tensors such as theirs",
         "odd": f"skipped, since {patch(Model()).skipped['odd']}",
     }
     assert "  1 not called: idle" in str(result).splitlines()

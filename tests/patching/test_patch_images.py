@@ -94,7 +94,7 @@ FUSED = {
     Listed: ["activate_channels"],
     OwnBatchNorm: ["activate_channels"],
     Biased: ["activate_channels"] * 2,
-    **dict.fromkeys([UnitLength, Inlined, RootMeanSquare, Centred], ["channel_norm"]),
+    **{norm: ["channel_norm"] for norm in (UnitLength, Inlined, RootMeanSquare, Centred)},
 }
 NORMS = [Inlined, Centred]
 over_blocks = pytest.mark.parametrize("cls", FUSED, ids=lambda cls: cls.__name__)

@@ -304,7 +304,7 @@ def test_fine_tuning_example(capsys, tmp_path, has_adapters):
     example = runpy.run_path(str(ROOT / "examples/fine_tune.py"))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "fused_ops.patch")
-        assert example["compare"](model, torch.randint(1, 64, (24, 32)), steps=4)
+        assert example["compare"](model, torch.randint(1, 64, (24, 32)), steps=4, bf16=True)
     printed = capsys.readouterr().out
     assert "1 patched with linear_cross_entropy" in printed
     assert ("patched with lora_mlp" in printed) == has_adapters

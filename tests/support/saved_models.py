@@ -80,10 +80,48 @@ class WithNormsLossesAndExperts(torch.nn.Module):
         return torch.cat([result.flatten() for result in results])
 
 
+class WithDiffusionAndLinearAttention(torch.nn.Module):
+    """Of 0.3.0."""
+
+    def __init__(self):
+        super().__init__()
+        self.groups = nn.GroupNorm(2, 8)
+        self.second = WithNormsLossesAndExperts()
+        self.patched = Block()
+
+    def forward(self, x):
+        square, row, cos, sin = x.T @ x / 8, x[0], x.cos(), x.sin()
+        heads, gates = x.view(1, 4, 2, 4), x[None, :, :2].sigmoid()
+        normalized, total = fused_ops.add_layer_norm(x, cos, row, None)
+        modulated, gated = fused_ops.add_modulated_norm(x, sin, row, normalized, total)
+        log_probs, entropy = fused_ops.linear_log_probs(x, square, torch.arange(4, device=x.device))
+        mixed, inputs = fused_ops.causal_conv1d(x[None], square[:, :3], row, "silu")
+        attended, state = fused_ops.gated_delta_rule(
+            heads, heads.cos(), heads, -gates, gates, None, None, True
+        )
+        results = [
+            self.second(x),
+            self.groups(x),
+            fused_ops.modulated_norm(modulated, gated, None, "rms"),
+            fused_ops.rms_rotary(x, row, cos, sin),
+            fused_ops.linear_act(x, square, row, "relu2"),
+            fused_ops.mlp(x, square, square, "gelu"),
+            fused_ops.lora_linear(x, square, None, cos, sin.T, 0.5),
+            fused_ops.gated_rms_norm(x, sin, row),
+            log_probs + entropy,
+            mixed,
+            inputs,
+            attended,
+            state,
+            self.patched(x),
+        ]
+        return torch.cat([result.flatten() for result in results])
+
+
 def save(folder):
     folder.mkdir(parents=True)  # A release's files never change.
     torch.manual_seed(0)
-    model, x = WithNormsLossesAndExperts(), 2 * torch.randn(4, 8)
+    model, x = WithDiffusionAndLinearAttention(), 2 * torch.randn(4, 8)
     fused_ops.patch(model)
     torch.save([x, *result_and_grads(model, [x])], folder / "results.pt")
     torch.save(model, folder / "pickled.pt")

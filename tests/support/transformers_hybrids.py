@@ -36,11 +36,19 @@ def configs(cls):
     mixed |= {"full_attn_idxs": [1], "num_mem_blocks": 1, "hybrid_layer_ids": [1, 3]}
     wider = {"attention_hidden_size": 128, "attention_head_dim": 32, "mamba_headdim": 16}
     heads = {"mamba_n_heads": 8, "num_heads": 8}
-    local = {name: 16 if "dim" in name else 4 for name in usual if re.match("swa_.*(heads|dim)", name)}
+    local = {
+        name: 16 if "dim" in name else 4 for name in usual if re.match("swa_.*(heads|dim)", name)
+    }
     pairs = (["linear_attention", "full_attention"], ["conv", "full_attention"])
-    for pair, change in itertools.product([kinds] * (len(kinds) > 1) + [*pairs, None], (wider, heads)):
-        settings = shrunk(usual, 4) | {k: v for k, v in (mixed | change | local).items() if k in usual}
-        settings |= {n: pair and (4 * pair)[:4] for n in ("layer_types", "layers_block_type") if n in usual}
+    for pair, change in itertools.product(
+        [kinds] * (len(kinds) > 1) + [*pairs, None], (wider, heads)
+    ):
+        settings = shrunk(usual, 4) | {
+            k: v for k, v in (mixed | change | local).items() if k in usual
+        }
+        settings |= {
+            n: pair and (4 * pair)[:4] for n in ("layer_types", "layers_block_type") if n in usual
+        }
         with contextlib.suppress(Exception):  # These sizes do not go together.
             yield cls.config_class.from_dict(copy.deepcopy(settings))
 

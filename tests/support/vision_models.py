@@ -163,11 +163,17 @@ def _block_inputs(block):
     widths = [*dict.fromkeys(w.shape[1] if w.shape[1] > 1 else len(w) for w in weights)][:3]
     widths = widths or [each.numel() for each in block.parameters()][:1]
     # Tokens would broadcast with such a parameter, and so seem to suit the block.
-    has_image_gain = any(each.dim() > 2 and each.numel() == len(each) for each in block.parameters())
+    has_image_gain = any(
+        each.dim() > 2 and each.numel() == len(each) for each in block.parameters()
+    )
     for width, other in itertools.product(widths, widths if count > 1 else [0]):
         images = (2, width, 4, 4), (1, width, 3, 4, 4), (2, width, 16)
         for first in (*images[1::-1] * has_image_gain, (2, 5, width), *images, (2, width)):
-            others = [*map(torch.randn, [(2, other), first, (2, 5, other)]), torch.ones(2, 5) > 0, None]
+            others = [
+                *map(torch.randn, [(2, other), first, (2, 5, other)]),
+                torch.ones(2, 5) > 0,
+                None,
+            ]
             for rest in itertools.product(others, repeat=min(max(count - 1, 0), 2)):
                 yield [torch.randn(first), *rest]
 

@@ -25,7 +25,8 @@ __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma"), flatten)) void 
 
 template <class Body>
 void vectorised(const Body& body) {
-#ifdef __x86_64__
+  // The sanitizer checks the same accesses in each copy, and one copy compiles much sooner.
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
   if (isa() == Isa::kAvx512) return with_avx512(body);
   if (isa() == Isa::kAvx2) return with_avx2(body);
 #endif

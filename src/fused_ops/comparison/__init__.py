@@ -209,7 +209,7 @@ def _reasons(
             return "computed no cross-entropy of their head's logits, as without labels"
         if fusion.operator is None:
             return "ran their own code, since a hook or an adapter is attached"
-        return "ran their own code, since no operator takes their tensors as they are, or gains on them"
+        return "ran their own code, since no operator takes or speeds up tensors such as theirs"
 
     skipped = dict(explained(report.refusals))
     return {f.module: why for f in report.fusions if (why := reason(f))} | skipped

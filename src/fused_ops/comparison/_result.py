@@ -33,6 +33,8 @@ def _outcome(reason: str) -> str:
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `compare` measured. Print it for a summary."""
+
     device: str
     outputs: Difference
     gradients: Difference | None

@@ -28,7 +28,7 @@ def causal_conv1d(
         activation: One that `glu` takes, or None.
         initial_state: The inputs before each sequence, `[sequences, width - 1, channels]`. By
             default they are zeros.
-        cu_seqlens: For a batch of 1 that holds packed sequences: where each starts, and then `time`.
+        cu_seqlens: For a batch of 1 with packed sequences: where each starts, and then `time`.
     """
     if torch.jit.is_scripting():
         return torch.ops.fused_ops.causal_conv1d(
@@ -62,7 +62,7 @@ def gated_delta_rule(
         initial_state: `[sequences, value heads, K, V]`, by default zeros. The final state is
             float32, or float64 for float64.
         normalize: Whether `q` and `k` are first divided by `sqrt(sum of squares + 1e-6)`.
-        cu_seqlens: For a batch of 1 that holds packed sequences: where each starts, and then `time`.
+        cu_seqlens: For a batch of 1 with packed sequences: where each starts, and then `time`.
     """
     if torch.jit.is_scripting():
         return torch.ops.fused_ops.gated_delta_rule(

@@ -143,5 +143,5 @@ class CausalConv1d(Recurrence):
 
     def sharding(self, *args: Any) -> Rule:
         tokens = ["batch" if args[-1] is None else None, None, "channel"]
-        parameters = {"weight": ["channel", None], "bias": ["channel"], "cu_seqlens": [None]}
-        return Rule({"x": tokens, "initial_state": tokens, **parameters}, [tokens, tokens])
+        others: Any = {"weight": ["channel", None], "bias": ["channel"], "cu_seqlens": [None]}
+        return Rule({"x": tokens, "initial_state": tokens, **others}, [tokens, tokens])

@@ -22,7 +22,7 @@ class Recurrence(Operator):
         )
 
     def result_grad(self, grad: Any, args: Any) -> Tensor:
-        return torch.zeros_like(self.fake(*args)[0]) if grad[0] is None else grad[0]  # type: ignore[no-any-return]
+        return torch.zeros_like(self.fake(*args)[0]) if grad[0] is None else grad[0]
 
 
 def sequence_count(model: Tensor, cu_seqlens: Tensor | None) -> int:

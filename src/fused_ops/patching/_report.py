@@ -10,6 +10,8 @@ from fused_ops._dispatch.checks import Checks
 
 @dataclass(frozen=True)
 class Fusion:
+    """One change that `patch` made to a module."""
+
     kind: str
     module: str
     operator: str | None
@@ -20,6 +22,8 @@ class Fusion:
 
 @dataclass(frozen=True)
 class Refusal:
+    """A fusion that `patch` did not make, and why."""
+
     kind: str
     module: str
     reason: str
@@ -27,7 +31,10 @@ class Refusal:
 
 @dataclass
 class PatchReport:
-    """Modules go by the names that `named_modules()` gives them."""
+    """What `patch` changed and left alone. Print it for a summary.
+
+    Modules go by the names that `named_modules()` gives them.
+    """
 
     fusions: list[Fusion] = field(default_factory=list)
     """Every change."""

@@ -48,7 +48,7 @@ def window_of(layer: Any) -> int | None:
 
 
 def checked_length(cache: Any) -> int:
-    """Raises EagerError unless the layers have only states, and keys and values of the same tokens."""
+    """Raises EagerError unless each layer has states, or keys and values of the same tokens."""
     library = _library()
     if type(cache) is not library.DynamicCache or cache.offloading:
         raise EagerError(f"its cache is a {type(cache).__name__}, or is offloaded")

@@ -128,7 +128,7 @@ def _outcome(function: Callable[..., Any], given: Sequence[Any], is_trained: boo
     with torch.set_grad_enabled(is_trained):
         results = as_tuple(function(*values))
         used = [each for each in results if each is not None and is_trained]
-        loss = sum((each * probe(*each.shape, seed=9)).sum() for each in used)
+        loss: Any = sum((each * probe(*each.shape, seed=9)).sum() for each in used)
         return results, [*tensors, *(torch.autograd.grad(loss, tensors) if used else ())]
 
 

@@ -99,7 +99,8 @@ class _Convolution(Replacement):
         return (activation,) if fits and (activation is None or type(activation) is str) else None
 
     def run(self, *given: Any) -> Any:
-        return self._convolve(*given, None)
+        x, weight, bias, activation = given
+        return self._convolve(x, weight, bias, activation, None)
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Any, activation: Any, state: Any) -> Any:
         result = _causal_conv1d(x.mT, weight, bias, _ACTIVATIONS[activation], state, None)[0].mT
@@ -128,9 +129,10 @@ class _ConvolutionStep(_Convolution):
         return variant if fits and keeps_bits and x.shape[2] > 0 and not is_trained else None
 
     def run(self, *given: Any) -> Any:
-        x, state, weight, *options = given
+        x, state, weight, bias, activation = given
         kept = state.shape[2]
-        result = self._convolve(x, weight, *options, state[..., kept + 1 - weight.shape[1] :].mT)
+        needed = state[..., kept + 1 - weight.shape[1] :].mT
+        result = self._convolve(x, weight, bias, activation, needed)
         state.copy_(torch.cat([state, x], 2)[..., -kept:])
         return result
 

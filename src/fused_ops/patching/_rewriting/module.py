@@ -112,7 +112,8 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
         except Exception as error:  # Reading a stranger's objects can raise anything.
             for kind in kinds:
                 findings.operators.pop(kind, None)
-                # Its children's adapters have patches of their own, and no user expects the other two.
+                # Adapters are reported by their own layers. Most modules have no MLP or linear
+                # attention, so a reason for those would only be noise.
                 if kind not in ("lora", "mlp", "linear_attention"):
                     findings.reasons[kind] = _reason(error, chain)
 

@@ -176,8 +176,8 @@ def _rehearse(
         is_taken = {weight or x, adapter} <= {*_HALVES, torch.float32}
     else:
         # bfloat16 has the range of float32. In float16, a float32 adapter's gradients could vanish.
-        narrows = (adapter, dtype) == (torch.float32, torch.bfloat16)
-        is_taken = weight in (None, dtype) and (adapter == dtype or narrows)
+        is_rounded = (adapter, dtype) == (torch.float32, torch.bfloat16)
+        is_taken = weight in (None, dtype) and (adapter == dtype or is_rounded)
     if not (is_taken and original):
         return x if is_taken else None
     dropped = [x]

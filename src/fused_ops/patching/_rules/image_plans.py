@@ -96,7 +96,7 @@ def plan_channel_norm(fused: Fused) -> Plan:
         try:
             with private.without_modes():
                 given = (each for each in (weight, bias) if each is not None)
-                expected = original(corner.clone(), *given) if original else None
+                expected: Any = original(corner.clone(), *given) if original else None
         except PROBE_ERRORS:
             return None
         if not is_floating(expected) or has_channels_last(expected) != has_channels_last(x):

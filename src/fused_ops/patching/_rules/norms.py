@@ -63,8 +63,8 @@ def other_operand(step: Step, operation: str, known: Step) -> Step | None:
 def of_torch(graph: Graph) -> Iterator[Match]:
     """PyTorch's own functions.
 
-    No method is rewritten for its layer norm alone, except for one of an image's channels: PyTorch's
-    kernel is slow for such narrow rows.
+    No method is rewritten for its layer norm alone, except for one of an image's channels:
+    PyTorch's kernel is slow for such narrow rows.
     """
     for step in graph.steps():
         is_layer = step.operation == "layer_norm"

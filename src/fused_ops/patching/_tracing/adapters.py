@@ -15,7 +15,7 @@ from fused_ops.patching._tracing.steps import ADAPTED, Form, Step
 from fused_ops.patching._tracing.trace import Trace
 
 Original = Callable[[Tensor, Any, Any, Tensor, Tensor, Callable[[Tensor], Tensor]], Any]
-"""A layer's own code, as a function of x, weight, bias, a, b and a stand-in for dropout."""
+"""A layer's own code, as a function of x, weight, bias, a, b and what to call in place of dropout."""
 
 
 class Adapter(NamedTuple):

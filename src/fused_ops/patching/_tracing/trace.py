@@ -161,7 +161,7 @@ class Trace:
         return map_leaves(leaf, value)
 
     def _assumes_evaluation_of(self, module: Any) -> bool:
-        """Not deep in a large child, or one trace would go through a whole convolutional network."""
+        """Not deep in a large child, or one trace would cover a whole convolutional network."""
         if not (self.may_assume_evaluation and storage_of(module, "running_mean") == BUFFERS):
             return False
         return all(len([*each.example.modules()]) <= _MOST_MODULES for each in self.callers[:1])
