@@ -53,7 +53,7 @@ def _stripes(x: Tensor) -> Tensor:
 
 
 def _diagonals(x: Tensor) -> Tensor:
-    """It changes along every dimension."""
+    """A mask that changes along every dimension."""
     positions = [torch.arange(size, device=x.device) for size in x.shape]
     return torch.stack(torch.meshgrid(positions, indexing="ij")).sum(0) % 3 == 0
 

@@ -50,6 +50,14 @@ def checks_its_input(s, x):
     return (s.act(s.a(x)) * s.b(x)).view(rows, -1)
 
 
+def consumes_generators(s, x):
+    """Python 3.14 compiles `tuple` and `all` of a generator into loops."""
+    sizes = tuple(size for size in x.shape)
+    if not all(size > 0 for size in sizes):
+        raise ValueError("Empty")
+    return s.act(s.a(x)) * s.b(x)
+
+
 def casts_if_needed(s, x):
     product = s.act(s.a(x)) * s.b(x)
     if isinstance(s.out.weight, torch.Tensor) and product.dtype != s.out.weight.dtype:
@@ -125,6 +133,7 @@ GATED = {
     "chunked_rows": (chunked_rows, {}, "glu"),
     "clamped": (clamped, {}, "glu"),
     "checks_its_input": (checks_its_input, {}, "linear_act_mul"),
+    "consumes_generators": (consumes_generators, {}, "linear_act_mul"),
     "casts_if_needed": (casts_if_needed, {}, "linear_act_mul"),
     "spares_apple_gpus": (spares_apple_gpus, {}, "linear_glu"),
     "reuses_gate": (reuses_gate, {}, "act_mul"),

@@ -24,7 +24,7 @@ _PLAIN_OPTIONS = {bool, int, float, str, torch.dtype, tuple, list, type(None)}
 
 
 class Autograd:
-    """An operator's entrances. All but `kernel` need every argument."""
+    """The ways to call one operator. All but `kernel` need every argument."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -32,7 +32,7 @@ class Autograd:
         self._run = private.operator(operator.full_name)
 
     def kernel(self) -> Call:
-        """For the dispatcher's Autograd key."""
+        """The function that is registered for the dispatcher's Autograd key."""
         operator, record, run = self.operator, self._record, self._run
         rules, defaults = operator.subclass_rules, operator.schema.defaults
         reference = operator.with_defaults(operator.checked_reference)
@@ -55,7 +55,10 @@ class Autograd:
         return kernel
 
     def directly(self, otherwise: Call) -> Call:
-        """For a caller that has seen plain arguments, an ordinary call and no work for autocast."""
+        """Skips all checks.
+
+        The caller must have seen plain arguments, an ordinary call and no work for autocast.
+        """
         record, run, records_unobserved = self._record, self._run, private.records_unobserved
 
         def call(*args: Any) -> Any:
@@ -102,7 +105,7 @@ class Autograd:
                         return directly(*cast)
                 return otherwise(*args)
             except (AttributeError, RuntimeError, TypeError) as error:
-                operator.check_types(*args)  # Only now, since it takes microseconds.
+                operator.check_types(*args)  # This comes last, since it takes microseconds.
                 raise_as_torch_would(error)
 
         return call

@@ -15,7 +15,7 @@ class Combined(NamedTuple):
 
     shape: torch.Size
     device: torch.device
-    exact: torch.dtype  # Holds the values of both.
+    exact: torch.dtype  # This dtype can hold the values of both tensors.
     promoted: torch.dtype  # PyTorch's result type, in which a 0-dim tensor has no say.
 
 

@@ -1,4 +1,7 @@
-"""The checks that operators share, for fake tensors and references. csrc/ops has their twins."""
+"""The checks that operators share, for fake tensors and references.
+
+csrc/ops makes the same ones.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn, SupportsFloat, SupportsIndex
@@ -27,7 +30,7 @@ def _is_int(value: Any) -> bool:
     return isinstance(value, SupportsIndex)
 
 
-# By a schema's types: what PyTorch takes for each.
+# The Python types that PyTorch accepts for each type in a schema.
 _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "Tensor": ("a tensor", torch.overrides.is_tensor_like),
     "float": ("a number", _is_number),
@@ -43,7 +46,7 @@ _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 
 class Checks:
-    """Knows the operator's name, for its messages."""
+    """Checks one operator's arguments, and names that operator in its messages."""
 
     def __init__(self, op: str) -> None:
         self.op = op
@@ -52,7 +55,7 @@ class Checks:
         raise error(f"fused_ops.{self.op}: {message}")
 
     def types(self, types: Mapping[str, str], values: Mapping[str, Any]) -> None:
-        """`types` are a schema's."""
+        """Checks the options against `types`, which are spelled as in a schema."""
         for name, value in values.items():
             kind = types[name].removeprefix("Optional[")
             is_optional = kind != types[name]
@@ -113,7 +116,7 @@ class Checks:
             self.fail(f"{name} must have at least one dimension, but got a scalar")
 
     def rows(self, name: str, tensor: Tensor) -> None:
-        """For a tensor whose rows a kernel takes whole."""
+        """Checks a tensor whose rows a kernel takes whole."""
         self.floating(name, tensor)
         self.has_dimensions(name, tensor)
         if is_known_true(tensor.shape[-1] > WIDEST_ROW):
@@ -133,7 +136,7 @@ class Checks:
     def layer(
         self, prefix: str, x: Tensor, inputs: int, weight: Tensor, bias: Tensor | None
     ) -> None:
-        """An `nn.Linear`'s parameters."""
+        """Checks the weight and the bias of a linear layer."""
         self.like_x(f"{prefix}weight", weight, x)
         if weight.dim() != 2 or is_known_true(weight.shape[1] != inputs):
             shapes = f"[out_features, {inputs}], but got {list(weight.shape)}"
@@ -143,7 +146,7 @@ class Checks:
             self.shape(f"{prefix}bias", bias, weight.shape[:1])
 
     def broadcast(self, first_name: str, first: Tensor, second_name: str, second: Tensor) -> None:
-        """Two floating-point tensors that broadcast together."""
+        """Checks that two tensors have floating-point dtypes and broadcast together."""
         self.floating(first_name, first)
         self.floating(second_name, second)
         both = f"{first_name} and {second_name}"

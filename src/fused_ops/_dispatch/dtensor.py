@@ -54,7 +54,8 @@ def _own_part(size: int, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> tuple[in
 
 def _run(operator: Operator, *given: Any) -> Any:
     args = _distributed(operator.checks, given)
-    whole = as_tuple(operator.checked_fake(*map(on_meta, args)))  # Errors speak of whole tensors.
+    # An error should give the shapes of whole tensors, not of shards.
+    whole = as_tuple(operator.checked_fake(*map(on_meta, args)))
     rule, local, mesh = operator.sharding(*args), vars(operator.named(args)), args[0].device_mesh
     if rule.instead:
         return rule.instead(*args)

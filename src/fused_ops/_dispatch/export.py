@@ -43,7 +43,7 @@ def _decomposed(operator: Operator, *args: Any) -> Any:
 
 
 def _laid_out_like(result: Tensor, fake: Tensor) -> Any:
-    """The graph may hold views that rely on it."""
+    """Keeps our operator's strides, since the graph may hold views that rely on them."""
     if fake.is_contiguous():
         return result.contiguous()
     if same_shape(result.stride(), fake.stride()):
@@ -53,7 +53,7 @@ def _laid_out_like(result: Tensor, fake: Tensor) -> Any:
 
 
 def register_for_onnx(operator: Operator) -> None:
-    """One exporter uses torch.jit.trace. The other makes an exported program functional."""
+    """Serves both exporters: one uses torch.jit.trace, and the other an exported program."""
     op = operator.overload
 
     @operator.with_defaults

@@ -34,7 +34,7 @@ def portably() -> Iterator[None]:
 
 
 def expm1(x: Tensor) -> Tensor:
-    """For x <= 0."""
+    """`exp(x) - 1`, for x <= 0."""
     if not _style.is_portable:
         return torch.expm1(x)
     half = torch.tanh(x / 2)

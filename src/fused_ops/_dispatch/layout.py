@@ -62,7 +62,7 @@ def empty_like(
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
 ) -> Tensor:
-    """A dense tensor laid out as the models are. What is not given comes from the first."""
+    """A dense tensor with the layout of the `models`. The first one supplies any missing option."""
     shape = models[0].shape if shape is None else shape
     strides = dense_strides(shape, *((model.shape, model.stride()) for model in models))
     return models[0].new_empty_strided(shape, strides, dtype=dtype, device=device)

@@ -24,7 +24,7 @@ def _encloses(outer: Any, inner: Any) -> bool:
 
 
 class Observer:
-    """A context. Its other members tell what happened inside."""
+    """A context manager that records what runs inside it."""
 
     def __init__(self) -> None:
         self._profile = profiler.profile(profile_memory=True)

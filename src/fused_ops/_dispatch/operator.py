@@ -18,16 +18,17 @@ Call = Callable[..., Any]
 Named = SimpleNamespace
 """Has an attribute for each parameter, as in `needs.weight` and `in_dims.x`."""
 Gradients = Mapping[str, Tensor | None]
-"""By parameter. One that is not needed is ignored, and may be missing."""
+"""Gradients by the parameter's name. One that is not needed is ignored, and may be missing."""
 
 OPERATORS: dict[str, "Operator"] = {}
-"""The public ones, by their full names, once they are registered."""
+"""The registered public operators, by their full names."""
 
 
 class Operator(ABC):
-    """Where a method has `*args`, a subclass names all the parameters of the schema, in order.
+    """Describes one operator.
 
-    With several results, `fake`, `reference` and `batched` return a tuple, and `grad` is one.
+    Where a method has `*args`, a subclass names all the parameters of the schema, in order. With
+    several results, `fake`, `reference` and `batched` return a tuple, and `grad` is a tuple too.
     """
 
     samples: Sequence[Sample] = ()
@@ -68,7 +69,10 @@ class Operator(ABC):
 
     @abstractmethod
     def check(self, *args: Any, **kwargs: Any) -> None:
-        """Raises what csrc/ops would. The other methods get only arguments that have passed."""
+        """Raises the errors that csrc/ops would.
+
+        The other methods get only arguments that passed.
+        """
 
     def fake(self, *args: Any, **kwargs: Any) -> Any:
         """An empty tensor with the result's shape, dtype and strides, by default `reference`'s."""
@@ -138,7 +142,7 @@ class Operator(ABC):
 
 
 class RowOperator(Operator):
-    """One that works on whole rows: the last dimension of its first tensor, whose layout it keeps.
+    """An operator on whole rows: the last dimension of its first tensor, whose layout it keeps.
 
     Its other tensors are rows too, which broadcast, or vectors that all rows share.
     """
@@ -195,7 +199,7 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
 
 
 def map_results(function: Callable[..., Any], results: Any, *others: Any) -> Any:
-    """Applies the function to one result or to each of several, with their twins in `others`."""
+    """Applies the function to each result, along with the matching item of each of `others`."""
     if isinstance(results, tuple):
         return tuple(map(function, results, *others))
     return function(results, *others)

@@ -54,14 +54,21 @@ def recorder(operator: Operator) -> Call:
 
 
 def function_of(name: str, forward: Call, backward: Call) -> Call:
-    """The `apply` of a Function. The name shows in `grad_fn` and in profiles."""
+    """Makes an autograd Function, and returns its `apply`.
+
+    The name shows in `grad_fn` and in profiles.
+    """
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
     return private.fast_apply(function)
 
 
 def passes_of(operator: Operator, kernel: Call) -> tuple[Call, Call]:
-    """Intermediates are outputs too. That gives them a history, for second derivatives."""
+    """Makes the forward and the backward.
+
+    Intermediates are returned as outputs too, which gives them the history that second derivatives
+    need.
+    """
     schema, keeps = operator.schema, bool(operator.intermediates)
     count = schema.results
     takes_missing_grads, takes_needs = operator.takes_missing_grads, bool(operator.training)

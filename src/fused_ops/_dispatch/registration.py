@@ -19,13 +19,15 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 AUTOGRADS: dict[Operator, Autograd] = {}
-"""Of the public operators, and of their twins for autocast."""
+"""The autograd wrappers of the public operators, and of their widened forms for autocast."""
 _SUBCLASSES: dict[type, Callable[..., Any]] = {}
 _OTHER_BACKENDS = ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA")
 
 
 def register(operator: Operator) -> Callable[..., Any]:
-    """Returns the quickest way to call it, which takes every argument by position."""
+    """Registers the operator, and returns the quickest way to call it, with all arguments by
+    position.
+    """
     OPERATORS[operator.full_name] = operator
     _connect(operator)
     if operator.widens_on:
@@ -105,7 +107,8 @@ def _connect_training(operator: Operator) -> None:
 def _batched(operator: Any, info: Any, in_dims: Sequence[int | None], *given: Any) -> Any:
     args = *given, *operator.schema.defaults[len(given) :]
     dims = *in_dims, *[None] * (len(args) - len(given))
-    operator.check(*map(on_meta, args, dims))  # Errors speak of one example, as callers do.
+    # An error should give the shapes of one example, which are what the caller sees.
+    operator.check(*map(on_meta, args, dims))
     results = operator.batched(operator.named(dims), *args)
     return results, map_results(lambda _: 0, results)
 
@@ -139,7 +142,7 @@ def _connect(operator: Operator) -> None:
 def reference_of(
     function: Callable[Parameters, Result], overload_for: Callable[..., str] | None = None
 ) -> Callable[Parameters, Result]:
-    """The twin in `fused_ops.reference` of an operator's public function.
+    """Makes the function in `fused_ops.reference` that matches an operator's public function.
 
     `overload_for` gets the arguments, and gives the full name of an overload that takes them all.
     """

@@ -12,7 +12,7 @@ from fused_ops._runtime.torch_private import Schema, overload
 
 @dataclass(frozen=True)
 class Sample:
-    """Calling it with its differentiable tensors runs the operator."""
+    """One call of an operator. Calling the sample with its differentiable tensors runs it."""
 
     id: str
     name: str

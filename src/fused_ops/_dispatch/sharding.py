@@ -16,14 +16,17 @@ Labels = Sequence[Hashable | None]
 @dataclass
 class Rule:
     arguments: dict[str, Labels]
-    """The first that is sharded along a label decides the split."""
+    """Each argument's labels.
+
+    The first argument that is sharded along a label decides the split.
+    """
     results: Sequence[Labels]
     local: Callable[..., Any] | None = None
     """What each rank calls instead, with the operator and then its arguments."""
     shapes: Sequence[Sequence[int]] | None = None
-    """Of what `local` gives, put together, if that is not yet the result."""
+    """The whole shapes of the results of `local`, if those are not yet the operator's results."""
     finish: Callable[..., Any] | None = None
-    """From there to the result."""
+    """Turns the results of `local` into the operator's."""
     instead: Callable[..., Any] | None = None
     """Runs on the whole arguments in the operator's place, and calls others."""
     in_parts: "tuple[Hashable, Callable[[int, int], Rule]] | None" = None

@@ -1,4 +1,4 @@
-"""Gives the library's errors their types, since PyTorch's stable interface passes only words."""
+"""Gives the library's errors their types, since PyTorch's stable interface passes only text."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import torch
 
-# Before torch 2.13 the library cannot even read the words, and csrc/shim writes these instead.
+# Before torch 2.13 the library cannot read PyTorch's message, so csrc/shim writes this one.
 _FAILED_ALLOCATION = re.compile(
     r"CUDA out of memory\. Tried to allocate (\d+) bytes on device (\d+)"
 )
@@ -17,7 +17,7 @@ _reported: Counter[int] = Counter()
 
 
 def raise_as_torch_would(error: BaseException) -> NoReturn:
-    """For an error that one of our operators has raised."""
+    """Raises one of our operators' errors again, with the type that PyTorch would give it."""
     words = str(error) if type(error) is RuntimeError else ""
     if words.startswith("fused_ops."):  # A failed check, which torch 2.16 leaves a RuntimeError.
         raise ValueError(words) from None
@@ -34,7 +34,7 @@ def raise_as_torch_would(error: BaseException) -> NoReturn:
 
 
 def _has_run_out() -> bool:
-    """Whether an allocation on a GPU has failed since the last look."""
+    """Whether an allocation on a GPU has failed since the last call of this function."""
     devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     counts = Counter({each: torch.cuda.memory_stats(each).get("num_ooms", 0) for each in devices})
     new = counts - _reported

@@ -49,7 +49,7 @@ def has_kernels(tensor: torch.Tensor) -> bool:
 
 
 def warn_if_built_without(tensor: torch.Tensor) -> None:
-    """For a tensor that has no kernels."""
+    """Warns if this build has no kernels for the tensor's GPU."""
     if tensor.is_cuda:
         _warn_of_missing_cuda()
 

@@ -162,7 +162,10 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 
 def versions_of(tensors: Iterable[Any]) -> list[int]:
-    """They count the writes to each. A tensor from `inference_mode` has no such count."""
+    """Each tensor's version, which counts the writes to it.
+
+    A tensor from `inference_mode` has none.
+    """
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
@@ -209,7 +212,7 @@ def overload(full_name: str) -> Overload:
 
 
 def operator(full_name: str) -> Callable[..., Any]:
-    """One of ours, without its Python wrapper."""
+    """One of our operators, without its Python wrapper."""
     call: Callable[..., Any] = getattr(overload(full_name), "_op", overload(full_name))
     return call
 
@@ -219,7 +222,9 @@ def customise_calls(
     on_error: Callable[[RuntimeError], Any],
     choose: Callable[..., Overload | None] | None = None,
 ) -> None:
-    """Of a packet or an overload. `choose(args, kwargs)` may give an overload to call instead."""
+    """Lets `choose(args, kwargs)` redirect each call of a packet or an overload to another
+    overload.
+    """
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -253,11 +258,11 @@ class Schema:
         self.names: tuple[str, ...] = tuple(argument.name for argument in arguments)
         self.tensors = tuple(a.name for a in arguments if a.type.isSubtypeOf(_OPTIONAL_TENSOR))
         self.types = {argument.name: str(argument.real_type) for argument in arguments}
-        """Such as "Optional[float]"."""
+        """Each parameter's type, such as "Optional[float]"."""
         self.floats = tuple((at, n) for at, n in enumerate(self.names) if "float" in self.types[n])
-        """Their positions and names."""
+        """The positions and names of the parameters that take a float."""
         self.defaults = tuple(argument.default_value for argument in arguments)
-        """None where there is none."""
+        """Each parameter's default, or None where it has none."""
         self.results = len(op._schema.returns)
 
 

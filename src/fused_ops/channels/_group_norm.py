@@ -27,7 +27,7 @@ def by_channel(vector: Vector, x: Tensor) -> Vector:
 def formula(
     x: Tensor, groups: int, weight: Vector, bias: Vector, eps: float, activation: str | None
 ) -> Tensor:
-    """Its result is not yet rounded."""
+    """The group norm in plain PyTorch, before its result is rounded."""
     size = math.prod(x.shape[1:]) // groups
     rows = x.to(widened(x.dtype)).reshape(x.shape[0], groups, size)
     normalized = over_rms(centred(rows), eps).reshape(x.shape)

@@ -148,7 +148,7 @@ def _difference(actual: Tensor | None, expected: Tensor | None) -> Difference:
 
 
 def _time(call: Call, *models: nn.Module) -> list[float]:
-    """In turns and in both orders, since a card's speed drifts."""
+    """Times both models in turns and in both orders, since a card's speed drifts."""
     times: dict[nn.Module, list[float]] = {model: [] for model in models}
     for done in range(_MOST_ROUNDS):
         if done >= _FEWEST_ROUNDS and sum(map(sum, times.values())) > _ENOUGH_SECONDS:

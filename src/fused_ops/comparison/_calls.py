@@ -71,14 +71,20 @@ class Call:
                     weight.data.copy_(backup)
 
     def fresh_arguments(self) -> tuple[Any, list[Tensor]]:
-        """A model may write to them, as to its cache. Also the leaves that take their gradients."""
+        """Copies the arguments, since a model may write to them, as to its cache.
+
+        Also returns the leaves that receive their gradients.
+        """
         originals = {id(tensor): tensor for tensor in tensors_in(self._arguments)}
         leaves = {key: t.detach().requires_grad_(t.requires_grad) for key, t in originals.items()}
         memo = {key: leaf.clone() for key, leaf in leaves.items()}
         return copy.deepcopy(self._arguments, memo), [*leaves.values()]
 
     def run(self, model: nn.Module, arguments: Any) -> dict[Any, Tensor]:
-        """Returns the outputs by their paths. Any loss is all that the backward starts from."""
+        """Returns the outputs by their paths.
+
+        If there is a loss, the backward starts from it alone.
+        """
         args, kwargs = arguments
         outputs = dict(tensors_by_path(getattr(model, self.method)(*args, **kwargs)))
         roots = [
@@ -92,7 +98,7 @@ class Call:
         return {path: output.detach() for path, output in outputs.items()}
 
     def _gradient_for(self, output: Tensor) -> Tensor:
-        """Ones would hide errors, since a norm's outputs have a constant sum."""
+        """A random gradient. Ones would hide errors, since a norm's outputs have a constant sum."""
         if output.dim() == 0:
             return torch.ones_like(output)
         key = output.shape, output.dtype, output.device

@@ -13,11 +13,11 @@ from torch.overrides import TorchFunctionMode
 from fused_ops._runtime.torch_private import uncompiled
 from fused_ops.comparison._calls import tensors_in
 
-_DEEPEST = 8  # Of wrappers around wrappers.
+_DEEPEST = 8  # This limits how many wrappers around wrappers are followed.
 
 
 def copy_sharing_weights(model: nn.Module) -> nn.Module:
-    """Its parameters have gradients and hooks of their own, and take no memory.
+    """A copy whose parameters share the model's memory, but have their own gradients and hooks.
 
     Nothing in it is compiled, and the wrappers around its methods call the copy.
     """
@@ -49,7 +49,11 @@ def copy_sharing_weights(model: nn.Module) -> nn.Module:
 
 
 def _copy_of_script(module: nn.Module) -> nn.Module:
-    """It clones its parameters, through which gradients would flow back to the original's."""
+    """Copies a scripted module.
+
+    `deepcopy` clones the parameters, and gradients would flow back through those clones to the
+    original's.
+    """
     with torch.no_grad():
         twin = copy.deepcopy(module)
     for own, original in zip(twin.parameters(), module.parameters(), strict=True):

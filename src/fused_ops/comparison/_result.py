@@ -10,7 +10,10 @@ from fused_ops.patching._report import grouped
 @dataclass(frozen=True)
 class Difference:
     largest: float
-    """Between two elements. Infinite if shapes, dtypes or non-finite values differ."""
+    """The largest difference of two elements.
+
+    Infinite if shapes, dtypes or non-finite values differ.
+    """
     scale: float
     """The largest finite magnitude in the unpatched tensor where that was found."""
 
@@ -24,7 +27,7 @@ class Difference:
 class Cost:
     seconds: float
     peak_bytes: int
-    """Beyond the model and the arguments."""
+    """The most memory that a call held, beyond the model and the arguments."""
 
 
 def _outcome(reason: str) -> str:
@@ -38,11 +41,11 @@ class Comparison:
     device: str
     outputs: Difference
     gradients: Difference | None
-    """None if no output needed one."""
+    """The difference in the gradients, or None if no output needed one."""
     unpatched: Cost
     patched: Cost
     operators: dict[str, int]
-    """How often each was called in the forward."""
+    """How often each operator was called in the forward."""
     reasons: dict[str, str]
     """By module: why it ran no operator, or a smaller one than it could."""
     graphs: dict[str, int] = field(default_factory=dict)

@@ -25,7 +25,7 @@ def _is_too_large(size: int) -> bool:
 
 
 def _product_flops(index: Tensor, weight: Tensor) -> int:
-    """Of one product with it, if every pair is routed."""
+    """The FLOPs of one product with this weight, if every token is routed to all its choices."""
     return 2 * index.numel() * weight.shape[1] * weight.shape[2]
 
 

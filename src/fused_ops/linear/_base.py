@@ -51,7 +51,7 @@ class Linear(Operator):
 
     @abstractmethod
     def composed(self, linear: Any, multiply: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """The result from functions like `F.linear` and `act_mul`."""
+        """Computes the result with separate functions, such as `F.linear` and `act_mul`."""
 
     def reference(self, *args: Any) -> Tensor:
         return self.composed(F.linear, gated_product, *args)

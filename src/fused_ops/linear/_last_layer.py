@@ -15,7 +15,7 @@ from fused_ops._runtime import torch_private as private
 
 
 def placeholder_for(product: Tensor, out_weight: Tensor) -> Tensor:
-    """It has the result's shape, but no memory."""
+    """A tensor that has the result's shape, but no memory."""
     shape = *product.shape[:-1], out_weight.shape[0]
     return product.new_empty_strided(shape, [0] * len(shape))
 

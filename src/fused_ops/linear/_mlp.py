@@ -169,7 +169,7 @@ class GatedMlp(TwoLayers):
             rows, out_weight, gate, value, activation, "first", needs.out_weight, needs_sums
         )
         found["out_weight"] = rows.t().mm(product) if needs.out_weight else None
-        del product  # Before the other gradients take their memory.
+        del product  # This is freed before the other gradients take their memory.
         return found | through_both(needs, grad, both, x, gate_weight, value_weight, sums)
 
     def differentiable_backward(

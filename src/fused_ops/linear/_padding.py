@@ -13,7 +13,7 @@ _MANY_ROWS = 2**40
 
 
 def pays_to_pad(x: Tensor, weight: Tensor) -> bool:
-    """Asks the library, which pads by itself in inference. A dynamic number of rows is many."""
+    """Asks the library, which pads by itself in inference. Dynamic rows count as many rows."""
     if x.is_nested or weight.is_nested or weight.dim() != 2 or weight.shape[0] % 8 == 0:
         return False
     if not x.is_cuda or x.dtype not in (torch.float16, torch.bfloat16):

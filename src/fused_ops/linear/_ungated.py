@@ -171,7 +171,7 @@ class Mlp(LinearAct):
         )
         if needs.out_weight:
             found["out_weight"] = _weight_grad(rows, activated, out_weight)
-        del activated  # Before the other gradients take their memory.
+        del activated  # This is freed before the other gradients take their memory.
         return found | _through_first_layer(needs, grad, inner, sums, x, weight)
 
     def differentiable_backward(self, needs: Named, grads: Any, *args: Any) -> Gradients:

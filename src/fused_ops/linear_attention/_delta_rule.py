@@ -45,7 +45,7 @@ def _backward_fake(grad: Tensor, final_grad: Any, *args: Any) -> tuple[Tensor, .
 
 
 def _flops(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> int:
-    """Those of the recurrence, which has three products with the state."""
+    """The FLOPs of the token-by-token rule, which has three products with the state."""
     return 6 * v.numel() * q.shape[3]
 
 
@@ -135,7 +135,7 @@ class GatedDeltaRule(Recurrence):
         return (result if packing is None else packing.marked(result)).to(dtype), states
 
     def exported(self, q: Tensor, *others: Any) -> Any:
-        """An exporter would fix a dynamic length without a word."""
+        """Refuses a dynamic length, which an exporter would silently turn into a fixed one."""
         if isinstance(q.shape[1], torch.SymInt):
             self.checks.fail("its formula has a step for each token, so it needs a fixed length")
         return self.reference(q, *others)
@@ -148,7 +148,7 @@ class GatedDeltaRule(Recurrence):
         return _flops(*args)
 
     def sharding(self, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> Rule:
-        """Uneven shards of grouped heads would not belong together."""
+        """Splits heads only if they are not grouped: uneven shards would part keys from values."""
         batch = "batch" if others[-1] is None else None
         head = "head" if is_known_true(q.shape[2] == v.shape[2]) else None
         tokens, state = [batch, None, head, None], [batch, head, None, None]

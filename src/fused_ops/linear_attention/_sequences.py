@@ -11,7 +11,7 @@ from fused_ops._dispatch.operator import Gradients, Named, Operator
 
 
 class Recurrence(Operator):
-    """Its results are one for each token, and the final state."""
+    """An operator that returns a result for each token, and then the final state."""
 
     takes_missing_grads = True
 
@@ -48,11 +48,11 @@ def check_state(checks: Checks, name: str, model: Tensor, state: Tensor | None, 
 
 
 class Packing(NamedTuple):
-    """For the references, which may not read `cu_seqlens` on the host."""
+    """Describes packed sequences to the references, which may not read `cu_seqlens` on the host."""
 
     bounds: Tensor
     owners: Tensor
-    """The sequence of each token."""
+    """For each token, the index of its sequence."""
     is_valid: Tensor
 
     @staticmethod
@@ -62,5 +62,5 @@ class Packing(NamedTuple):
         return Packing(given.clamp(0, times), (tokens[:, None] >= given[1:-1]).sum(1), is_valid)
 
     def marked(self, result: Tensor) -> Tensor:
-        """NaN for bounds that are not valid, as the GPU's kernels give."""
+        """Gives NaN if the bounds are not valid, as the GPU's kernels do."""
         return result.where(self.is_valid, torch.nan)

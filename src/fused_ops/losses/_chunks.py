@@ -14,7 +14,7 @@ from fused_ops._dispatch.registration import register_private
 from fused_ops.losses import _kernels as kernels
 from fused_ops.losses._formulas import Options
 
-# The bias is a weight whose inputs are ones. So many make an aligned row.
+# The bias is treated as a weight whose inputs are ones. This many ones make an aligned row.
 _BIAS_INPUTS = 8
 
 
@@ -34,7 +34,10 @@ def _empty_totals(x: Tensor, weight: Tensor, needs: Sequence[bool]) -> list[Tens
 
 
 class Totals:
-    """Of the matrix `x`, the weight and the bias. One that is not needed has no elements."""
+    """The summed gradients of `x`, the weight and the bias.
+
+    One that is not needed has no elements.
+    """
 
     def __init__(self, x: Tensor, weight: Tensor, needs: Sequence[bool]) -> None:
         self.tensors = _empty_totals(x, weight, needs)
@@ -123,7 +126,7 @@ def _terms_and_totals(
         totals.add(first, logits_grad, (scales, target[first:end]) if len(scales) else None)
         terms.append(own_terms)
         first = end
-        del logits_grad  # Before the next chunk's is made.
+        del logits_grad  # This is freed before the next chunk's is made.
     return torch.cat(terms, 1), totals.tensors
 
 
@@ -169,7 +172,7 @@ _DEFINITIONS = torch.library.Library("fused_ops", "FRAGMENT")
 def _define(
     name: str, grads: str, options: str, run: Callable[..., Any], fake: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Each is one node in a graph, so that the number of rows may be dynamic."""
+    """Defines an operator. As one node of a graph, it lets the number of rows be dynamic."""
     _DEFINITIONS.define(
         f"{name}({grads}, Tensor x, Tensor weight, Tensor target, Tensor? bias, int ignore_index, "
         f"{options}, bool needs_x, bool needs_weight, bool needs_bias) "

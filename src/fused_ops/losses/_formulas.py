@@ -31,10 +31,10 @@ class Options(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Of the logits `z` in a row, or in a part of it."""
+    """What the loss needs to know of the logits `z` in a row, or in a part of a row."""
 
     peak: Tensor
-    """It counts as a constant, since any number would give the same loss."""
+    """The largest `z`. It counts as a constant, since any number would give the same loss."""
     mass: Tensor
     """The sum of `exp(z - peak)`."""
     picked: Tensor
@@ -81,7 +81,7 @@ def loss(row: Summary, target: Tensor, classes: int, options: Options) -> Tensor
 
 
 def mean(total: Tensor, count: Tensor) -> Tensor:
-    """Of no rows it is NaN, with gradients of zero."""
+    """The mean loss. Without any counted row it is NaN, with gradients of zero."""
     return torch.where(count > 0, total / count.clamp(min=1), math.nan)
 
 

@@ -48,7 +48,7 @@ def _reduced_by_example(losses: Tensor, target: Tensor, options: Options) -> Ten
 @dataclass(frozen=True)
 class LossSample(Sample):
     classes: int = 7
-    """With a weight."""
+    """The number of classes, in a call that has a weight."""
 
     def named_options(self, x: Tensor) -> dict[str, Any]:
         """Of every three rows, one is ignored."""

@@ -50,7 +50,7 @@ def base_of(module: nn.Module) -> Any:
 
 
 def install(module: nn.Module, rewriter: Rewriter, options: Options) -> Patch:
-    """With these kinds and those that it has already."""
+    """Patches the module with these kinds of fusion, and with those that it has already."""
     base = base_of(module)
     if before := vars(module).pop(PATCH, None):
         kinds = tuple(dict.fromkeys([*before.options.kinds, *options.kinds]))
@@ -78,7 +78,10 @@ def give_subclass(module: nn.Module) -> None:
 
 
 def uninstall(module: nn.Module) -> None:
-    """The subclass stays while another class builds on it, or someone has put a method on it."""
+    """Removes the patch.
+
+    The subclass stays while another class builds on it, or someone has put a method on it.
+    """
     vars(module).pop(PATCH, None)
     drop_graphs(module)
     cls: Any = type(module)
@@ -165,7 +168,7 @@ def _calls_super_of_own_class(code: CodeType) -> bool:
 
 
 def _new_class(name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
-    """Gets its bases afterwards, so that their `__init_subclass__` does not run."""
+    """A class that gets its bases afterwards, so that their `__init_subclass__` does not run."""
     metaclass: Any = abc.ABCMeta if any(type(base) is abc.ABCMeta for base in bases) else type
     cls = metaclass(name, (nn.Module,), members)
     try:

@@ -37,7 +37,7 @@ class PatchReport:
     """
 
     fusions: list[Fusion] = field(default_factory=list)
-    """Every change."""
+    """Every change that `patch` made."""
     refusals: list[Refusal] = field(default_factory=list)
     """Each module that looks like one of the kinds, but was left alone or keeps its logits."""
     sources: dict[str, str] = field(default_factory=dict, compare=False, repr=False)

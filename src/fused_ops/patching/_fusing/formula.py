@@ -15,7 +15,10 @@ Change = Callable[[Step], Step]
 
 
 class Formula(NamedTuple):
-    """It keeps nothing of the model alive, and is equal for equal code."""
+    """Some steps as a function.
+
+    It keeps nothing of the model alive, and is equal for equal code.
+    """
 
     source: str
     constants: tuple[tuple[str, Any], ...]

@@ -61,7 +61,7 @@ class Graph:
         return [node for node in self.nodes if isinstance(node, Fused)]
 
     def steps(self) -> list[Step]:
-        """Those that no fusion has taken, from the last."""
+        """The steps that no fusion has taken, starting with the last."""
         return [node for node in reversed(self.nodes) if isinstance(node, Step)]
 
     def casts_of(self, step: Step) -> list[Step]:
@@ -82,7 +82,7 @@ class Graph:
         return [(each, user) for each in self.casts_of(step) for user in self.users[each]]
 
     def match_for(self, step: Any, operator: str) -> Match | None:
-        """That of the node which gives this step, if it runs the operator."""
+        """The match of the fused node that gives this step, if that node runs the operator."""
         matches = (node.match for node in self.fusions if node.match.operator == operator)
         return next((match for match in matches if step in match.results), None)
 
@@ -105,7 +105,7 @@ class Graph:
         return origin.operation in ALLOCATING and not self.escapes(origin)
 
     def fuse(self, kind: str, match: Match, snapshot: Callable[..., Any] | None = None) -> bool:
-        """Does nothing if other code could tell the difference.
+        """Replaces the match's steps by one node, unless other code could tell the difference.
 
         With `snapshot(tensor, child)`, which protects a tensor, steps may move past a child's call.
         """
@@ -160,7 +160,9 @@ class Graph:
     def _protect(
         self, match: Match, steps: list[Step], before: list[Node], snapshot: Callable[..., Any]
     ) -> Match | None:
-        """A child may write to a tensor that the steps would have read by then."""
+        """Protects the inputs, since a child may write to a tensor that the steps would have read
+        by then.
+        """
         final = match.results[0].stretch
         calls = [node for node in before if isinstance(node, Step) and node.form == Form.CHILD]
         readers = {end: [step for step in steps if end in step.operands()] for end in match.ends}

@@ -10,10 +10,16 @@ from fused_ops.patching._tracing.trace import is_sequential
 
 
 class Plan(NamedTuple):
-    """It is written as `if run := choose(*checked): results = run(*passed)`."""
+    """How a fused node runs.
+
+    It is written as `if run := choose(*checked): results = run(*passed)`.
+    """
 
     choose: Callable[..., Callable[..., Any] | None]
-    """A checkpoint keeps its answer for the recomputation, so that must hold no tensor."""
+    """Decides for one call.
+
+    A checkpoint keeps its answer for the recomputation, so that must hold no tensor.
+    """
     checked: Sequence[Any]
     passed: Sequence[Any]
 
@@ -29,15 +35,18 @@ class Match:
     finish: Callable[[Any], Any] | None = None
     """What is still to be done to the operator's results."""
     planner: Callable[["Fused"], Plan] | None = None
-    """By default, a rehearsal on small tensors checks each kind of call."""
+    """Makes the node's plan. By default, a rehearsal on small tensors checks each kind of call."""
     sizes: tuple[Any, ...] = ()
     """What the planner must check besides the arguments."""
     label: str = ""
-    """For the report, if that is not the operator's name."""
+    """The name in the report, if that is not the operator's name."""
     is_own: bool | None = None
     """Whether it alone is a reason to rewrite a method. By default, see `Fused.is_own`."""
     is_worthwhile: Callable[..., bool] | None = None
-    """For a rehearsed call. It gets the inputs, once for each kind of call."""
+    """Whether fusing a rehearsed call saves time.
+
+    It gets the inputs, once for each kind of call.
+    """
 
     @property
     def ends(self) -> list[Step]:
@@ -64,9 +73,9 @@ class Fused:
     kind: str
     match: Match
     steps: list[Step]
-    """All that it covers."""
+    """All the steps that the node covers."""
     inputs: list[Step]
-    """All that those use."""
+    """The steps outside the node that those use."""
     exposed: list[Step]
     """The inputs and results to whose memory other code may write."""
     fallback: list["Node"]
@@ -74,7 +83,7 @@ class Fused:
 
     @property
     def result(self) -> Any:
-        """In the form that an operator returns."""
+        """The results as an operator returns them: one alone, or several in a tuple."""
         return self.match.results if len(self.match.results) > 1 else self.match.results[0]
 
     @property

@@ -23,7 +23,7 @@ def probe(*shape: int, seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
 
 
 def agree(actual: Any, expected: Tensor, *_: Tensor) -> bool:
-    """Row by row, to the precision of float64. A NaN agrees only with a NaN."""
+    """Compares row by row, to the precision of float64. A NaN agrees only with a NaN."""
     if not isinstance(actual, Tensor) or actual.shape != expected.shape:
         return False
     gaps = (actual - expected).where(~(actual.isnan() & expected.isnan()), 0)
@@ -78,7 +78,10 @@ class Miniature(NamedTuple):
 
 
 def miniatures_of(tensors: Sequence[Tensor]) -> tuple[Miniature, ...]:
-    """None at all if one does not suit our kernels. Each keeps the size of its last dimension."""
+    """A miniature of each tensor, with the same last size.
+
+    None if any tensor does not suit our kernels.
+    """
     dtypes = *FLOAT_DTYPES, torch.complex64, torch.complex128
     for tensor in tensors:
         if not is_floating(tensor, dtypes) or tensor.device != tensors[0].device:

@@ -28,15 +28,18 @@ class Pattern:
     is_plausible: Callable[[Sequence[Step], Sequence[Step]], bool]
     """A quick look at the steps and the inputs, which spares most formulas the probes."""
     probes: Callable[[int], Iterable[Probes]]
-    """For a number of inputs. It is enough that one of these agrees."""
+    """Makes the probes for a number of inputs. It is enough that one of these sets agrees."""
     candidates: Callable[[Step, Sequence[Step], Sequence[float]], Iterable[Match]]
-    """For a result, its inputs, and the numbers that stand in the code."""
+    """The operator's calls to try, given a result, its inputs, and the numbers in the code."""
     agree: Callable[..., bool] = agree
-    """It gets the code's result, the operator's, and the inputs."""
+    """Compares the code's result with the operator's. It also gets the inputs."""
 
 
 def matches(graph: Graph, pattern: Pattern) -> Iterator[Match]:
-    """From the last step, and for each from the largest cover. The caller may fuse meanwhile."""
+    """Yields the pattern's matches, later steps and larger matches first.
+
+    The caller may fuse meanwhile.
+    """
     for last in reversed(list(graph.nodes)):
         if not (isinstance(last, Step) and _is_understood(graph, pattern, last)):
             continue
@@ -87,7 +90,7 @@ def _identified(pattern: Pattern, steps: Sequence[Step], inputs: Sequence[Step])
 def _index_of_candidate(
     pattern: Pattern, formula: Formula, count: int, others: int, numbers: tuple[float, ...]
 ) -> int | None:
-    """In float64. The `others` are tensors that only give a size or a dtype."""
+    """Finds the candidate that agrees, in float64. The `others` only give a size or a dtype."""
     last, *inputs = (Step("argument", Form.VARIABLE) for _ in range(1 + count))
     for probes in pattern.probes(count):
         results = [_attempt(formula, *each, *[each[0]] * others) for each in probes]

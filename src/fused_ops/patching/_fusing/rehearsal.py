@@ -35,7 +35,7 @@ class _Rehearsal(NamedTuple):
     as_written: Formula
     under_autocast: Formula
     under_cuda_autocast: Formula
-    """With only what it is sure to widen."""
+    """Imitates CUDA's autocast, but widens only what that is sure to widen."""
     exposed_inputs: tuple[bool, ...]
     exposed_results: tuple[bool, ...]
 
@@ -156,7 +156,7 @@ def _adapted(
 def _casts_of_arguments(
     operator: Operator, args: list[Any], expected: Sequence[Tensor]
 ) -> dict[int, Call] | None:
-    """So that the operator computes, and returns, in at least the precision of the original."""
+    """The casts that give the operator and its results at least the original's precision."""
     dtype, casts = expected[0].dtype, dict[int, Call]()
     if operator.schema.names[-1] == "dtype" and dtype != args[0].dtype:
         args[-1], casts[len(args) - 1] = dtype, lambda _: dtype

@@ -26,7 +26,10 @@ class Adjustments(TorchFunctionMode):
 
 
 def _filled(model: Tensor, numbers: Any, device: Any) -> Tensor:
-    """`torch.tensor` would copy them from the host, which no graph can hold."""
+    """Makes constants on the GPU.
+
+    `torch.tensor` would copy them from the host, which no graph can hold.
+    """
     result = torch.empty(model.shape, dtype=model.dtype, device=device)
     for index, number in enumerate(numbers):
         result.view(-1)[index].fill_(number)

@@ -23,7 +23,7 @@ def is_plain(value: Any) -> bool:
 
 
 def plain_key(value: Any) -> Any:
-    """Python takes 1, 1.0 and True for equal, and 0.0 and -0.0. It takes no NaN for equal."""
+    """A key that tells 1, 1.0 and True apart, and 0.0 from -0.0, and under which NaN equals NaN."""
     return type(value), value.hex() if type(value) is float else value
 
 
@@ -31,7 +31,7 @@ class Arguments:
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.given = args, kwargs
         self.tensors: list[Tensor] = []
-        """Each only once."""
+        """The tensors among the arguments, each only once."""
         self._places: dict[int, int] = {}
         self.key = self._key_of(self.given)
         """Equal for calls that one graph can serve."""
@@ -59,7 +59,7 @@ class Arguments:
         raise EagerError(f"it takes a {type(value).__name__}")
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Arguments":
-        """In new containers."""
+        """The same arguments in new containers, with these tensors in place of the call's own."""
 
         def rebuilt(value: Any) -> Any:
             if type(value) in (tuple, list):
@@ -80,7 +80,7 @@ def check_context() -> None:
 
 
 def settings() -> Hashable:
-    """Those that choose a kernel or a precision."""
+    """PyTorch's settings that choose a kernel or a precision."""
     return tuple(_settings())
 
 

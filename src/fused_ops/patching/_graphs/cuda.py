@@ -1,4 +1,4 @@
-"""All that knows CUDA's graphs. The CPU tests put a recorder in its place."""
+"""The only code that uses CUDA's graphs. The CPU tests put a recorder in its place."""
 
 import functools
 import time
@@ -31,7 +31,7 @@ def most_cache_bytes(device: torch.device) -> int:
 
 
 def seconds(device: torch.device, function: Callable[[], Any]) -> float:
-    """The shorter of two runs, which leave the random generator as it was."""
+    """The shorter time of two runs. The random generator stays as it was."""
     times = []
     with torch.random.fork_rng([device]):
         for _ in range(2):
@@ -49,13 +49,13 @@ def _capturing_stream(device: torch.device) -> Any:
 
 
 class Pool:
-    """The memory that one module's graphs share. It goes with the last of them."""
+    """The memory that one module's graphs share. It is freed with the last of them."""
 
     def __init__(self) -> None:
         self._graphs: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def capture(self, device: torch.device, function: Callable[[], Any]) -> tuple[Any, Any]:
-        """Gives a function that replays it, and its result, which has values only after that."""
+        """Returns a function that replays the call, and the result that each replay fills."""
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         pool = sibling.pool() if sibling else torch.cuda.graph_pool_handle()
         with torch.cuda.stream(_capturing_stream(device)):

@@ -95,7 +95,7 @@ class DecodingKernels(TorchFunctionMode):
         enable_gqa: bool = False,
         **others: Any,
     ) -> Tensor | None:
-        """None leaves the call to PyTorch."""
+        """Attention by our kernel, or None to leave the call to PyTorch."""
         is_usual = all(type(t) is Tensor and t.dim() == 4 for t in (query, key, value))
         if not is_usual or any(others.values()) or query in self._unmade:
             return None

@@ -23,7 +23,7 @@ _SMALLEST_MEMORY = 64 << 20
 
 
 class Generation:
-    """Its owner holds the replayer's lock."""
+    """The state of one call of `generate`. Whoever owns it must hold the replayer's lock."""
 
     def __init__(self, replayer: Replayer) -> None:
         self._replayer, self._has_looked = replayer, False
@@ -31,9 +31,11 @@ class Generation:
         """The one cache that is served. It is weak, since `generate` usually drops it."""
         self._copy: StaticCopy | None = None
         self._latest: tuple[Hashable, int, Graph] | None = None
-        """The arguments' key in the last replay, the length that ends its graph's use, and that."""
+        """Of the last replay: the arguments' key, the length at which its graph stops serving, and
+        that graph.
+        """
         self._waits_for_credit = False
-        """A step had no graph and could afford none. Until one can, no step pays for its key."""
+        """Set while no capture can be afforded. Steps then skip the work of finding their key."""
 
     def close(self) -> None:
         if (cache := self._cache()) is not None and self._replayer.cache_memory is not None:
@@ -105,7 +107,9 @@ class Generation:
     def _key(
         self, arguments: Arguments, cache: Any, copy: StaticCopy | None, length: int
     ) -> Hashable:
-        """A graph is checked again once a window has begun to slide."""
+        """Includes whether a window has begun to slide, so that a graph is checked again from then
+        on.
+        """
         layout = copy.layout if copy else static_cache.layout_of(cache)
         windows = map(window_of, attention_layers(cache))
         sliding = tuple(window and (window, length >= window) for window in windows)
@@ -164,7 +168,9 @@ class Generation:
 
 
 def _arguments_of(others: dict[str, Any], length: int) -> Arguments:
-    """Those of the graph: the position, and all but the cache, with a mask of the fixed length."""
+    """The graph's arguments: the position, and the call's own but for the cache, with a mask of
+    fixed length.
+    """
     tokens, mask = others.get("input_ids"), others.get(_MASK)
     if not (isinstance(tokens, Tensor) and tokens.shape[1:] == (1,)):
         raise EagerError("it takes several tokens at once")

@@ -67,7 +67,10 @@ _PASSED_ON = object()
 
 @contextlib.contextmanager
 def _as_for_a_capture() -> Iterator[None]:
-    """A graph's tensors must suit callers in any mode, and it must cast the weights itself."""
+    """Sets the modes for a capture.
+
+    A graph's tensors must suit callers in any mode, and the graph must cast the weights itself.
+    """
     caches = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

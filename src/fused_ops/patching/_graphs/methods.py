@@ -21,7 +21,10 @@ _BRIEF_SECONDS = 2e-3
 
 class _Thread(threading.local):
     is_in_forward = False
-    """Then an outer module's graph covers any call, or has found that none can."""
+    """Whether this thread is inside a module with graphs.
+
+    That module's graph then covers any inner call.
+    """
     generating: tuple[nn.Module, Generation] | None = None
 
 

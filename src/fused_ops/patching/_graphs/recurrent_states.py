@@ -24,7 +24,9 @@ def is_recurrent(layer: Any) -> bool:
 
 
 def _places(members: Members) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """The dict and the key of each member but the keys and values, and of each item in those."""
+    """Where a layer keeps things: the dict and the key of each attribute, and of each item in
+    those. Keys and values are left out.
+    """
     for name, member in members.items():
         if type(member) is dict:
             yield from ((member, key) for key in member)
@@ -33,7 +35,7 @@ def _places(members: Members) -> Iterator[tuple[dict[Any, Any], Any]]:
 
 
 def places_of_states(layers: Sequence[Members], device: torch.device) -> list[tuple[Any, Any]]:
-    """A tensor on another device is a counter that was never used."""
+    """Where the states on that device are. A tensor elsewhere is a counter that was never used."""
     places = (place for members in layers for place in _places(members))
     return [(d, key) for d, key in places if type(d[key]) is Tensor and d[key].device == device]
 
@@ -88,7 +90,10 @@ class FixedStates:
         return all(holder[key] is fixed for fixed, (holder, key) in pairs)
 
     def members_for_capture(self, cache: Any) -> list[Members]:
-        """For each recurrent layer's twin. They share no dict and no tensor with the cache."""
+        """The attributes for a copy of each recurrent layer.
+
+        They share no dict or tensor with the cache.
+        """
         twins = [
             {name: dict(each) if type(each) is dict else each for name, each in members.items()}
             for members in _members_of(cache)
@@ -103,7 +108,7 @@ class FixedStates:
 
 
 def snapshot(cache: Any, device: torch.device) -> list[Any]:
-    """It stays equal while a step changes only the values of the states on that device."""
+    """A value that stays equal while a step changes only the states' contents on that device."""
     found = []
     for members in _members_of(cache):
         own = {name: each for name, each in members.items() if name not in ("position", "updates")}

@@ -19,13 +19,14 @@ GRAPHS = "_fused_ops_graphs"
 """The attribute in which a module keeps its replayer."""
 REPLAYED = "replayed"
 MOST_GRAPHS, _MOST_STATES, _MOST_KEYS = 32, 4, 256
-# In the time of one eager call. Captures are paid from what replays have saved, and from 1% of the
-# eager calls, so graphs that are never used again cannot make a long run slower by more than that.
+# These are in units of one eager call's time. Captures are paid from what replays have saved, and
+# from 1% of the eager calls. So graphs that are never used again cannot slow a long run by more
+# than that.
 _CAPTURE_COST, _REPLAY_SAVES, _EAGER_EARNS, _FIRST_CREDIT, _MOST_CREDIT = 10, 0.5, 0.01, 40, 160
 
 _capturing = threading.Lock()
 _threads: Counter[int] = Counter()
-"""Those inside a call of a module with graphs."""
+"""The threads that are inside a call of a module with graphs."""
 
 
 @contextlib.contextmanager
@@ -56,7 +57,7 @@ class Replayer:
         # the weights would have to wait for the garbage collector.
         self.owner = weakref.ref(module, functools.partial(_forget, weakref.ref(self)))
         self.lock = threading.Lock()
-        """Its holder may use the graphs. Any other call runs eagerly."""
+        """Only the thread that holds it may use the graphs. Any other call runs eagerly."""
         self.outcomes: Counter[str] = Counter()
         """How many calls were replayed, and how many were not, for each reason."""
         self.graphs: OrderedDict[tuple[object, Hashable], Graph] = OrderedDict()
@@ -92,7 +93,7 @@ class Replayer:
             raise EagerError("it is the first call with such arguments")
 
     def has_graph(self, key: Hashable) -> bool:
-        """For any state of the model."""
+        """Whether this call has a graph, for any state of the model."""
         return any(known == key for _, known in self.graphs)
 
     def look_at(self, module: nn.Module) -> None:
@@ -106,7 +107,7 @@ class Replayer:
                 del self.graphs[key]
 
     def known_graph(self, key: Hashable) -> Graph | None:
-        """For the state that `look_at` saw."""
+        """The call's graph, for the state of the model that `look_at` last saw."""
         obstacle = self._state.obstacle if self._state else "it has been patched again"
         if reason := obstacle or self._refusals.get((self._version, key)):
             raise EagerError(reason)

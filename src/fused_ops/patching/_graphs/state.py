@@ -46,7 +46,10 @@ def _items(container: Any) -> Iterable[Any]:
 
 
 class State:
-    """It holds no tensor and not the model, so it keeps no weights from being freed."""
+    """A record of the model.
+
+    It holds neither the model nor a tensor, so it keeps no weights alive.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.obstacle: str | None = None
@@ -80,7 +83,10 @@ class State:
         self._versions = private.versions_of(each() for each in self._on_host)
 
     def holds(self, model: nn.Module) -> bool:
-        """False may be a false alarm, as for a number that was replaced by an equal one."""
+        """Whether the model is unchanged.
+
+        It may wrongly say no, as when a number was replaced by an equal one.
+        """
         if not (
             type(model) is self._type
             and not any(self._empty)
@@ -168,7 +174,9 @@ class State:
             self.obstacle = f"it holds a {cls.__name__}, whose changes cannot be seen"
 
     def _note_class(self, cls: type) -> None:
-        """Its methods may be replaced or reloaded, and its attributes may be options."""
+        """Records a class, since its methods may be replaced or reloaded, and its attributes may be
+        options.
+        """
         for base in cls.__mro__[:-1]:
             if (key := -id(base)) in self._numbers:
                 return
@@ -201,7 +209,7 @@ def _is_ours_or_an_operator(cls: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _has_hidden_state(cls: type) -> bool:
-    """Slots, or a base that is written in C, such as a random generator."""
+    """Whether it has slots, or a base that is written in C, as a random generator does."""
     members = (member for base in cls.__mro__[:-1] for member in vars(base).values())
     is_hidden = types.MemberDescriptorType, types.MethodDescriptorType
     return cls is not types.SimpleNamespace and any(isinstance(m, is_hidden) for m in members)

@@ -27,19 +27,25 @@ def _library() -> Any:
 
 
 def name_among(kwargs: Mapping[str, Any]) -> str:
-    """Of the cache. Releases of transformers differ in that."""
+    """The name of the argument that takes the cache.
+
+    It differs between releases of transformers.
+    """
     cache = _library().Cache
     return next((name for name, value in kwargs.items() if isinstance(value, cache)), "")
 
 
 def capacity_for(length: int) -> int:
-    """It grows by at most a quarter, since attention reads the unused part too."""
+    """The room for a cache of that length.
+
+    It grows by at most a quarter, since attention reads the unused part too.
+    """
     step = max(_SMALLEST_STEP, 1 << max(length.bit_length() - 3, 0))
     return (length // step + 1) * step
 
 
 def attention_layers(cache: Any) -> list[Any]:
-    """Those with keys and values. A hybrid model has others too."""
+    """The layers that have keys and values. A hybrid model has others too."""
     return [layer for layer in cache.layers if isinstance(layer, _library().CacheLayerMixin)]
 
 
@@ -96,7 +102,10 @@ def _bytes_for(kinds: Sequence[Any], capacity: int) -> int:
 
 
 class StaticCopy:
-    """Each token lies at its own position, also in a layer with a sliding window."""
+    """A cache's copy at fixed addresses.
+
+    Each token lies at its own position, also in a layer with a sliding window.
+    """
 
     def __init__(self, cache: Any, length: int, memory: Tensor, unused_value: float = 0) -> None:
         """Loads the cache, which must not lie in `memory` already."""
@@ -133,7 +142,7 @@ class StaticCopy:
         return [(views[place], views[place + 1]) for place in range(0, len(views), 2)]
 
     def advance(self) -> None:
-        """After a replay has written one more token."""
+        """Updates the cache after a replay has written one more token."""
         self.length += 1
         self._published = self._views()
         self.states.publish()
@@ -188,7 +197,10 @@ def _layer_class(has_states: bool) -> Any:
     others = [_library().LinearAttentionLayer] if has_states else []
 
     class FixedLayer(_library().StaticLayer, *others):  # type: ignore[misc]
-        """For one step. Unlike transformers' own, all layers share the position."""
+        """A cache's layer for one captured step.
+
+        Unlike transformers' own, all layers share the position.
+        """
 
         _layer_type = None  # So that transformers does not register it for its own use.
 

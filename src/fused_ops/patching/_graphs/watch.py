@@ -24,7 +24,7 @@ class Watch(private.TorchDispatchMode):  # type: ignore[misc]
         self._device = device
         self._kept = {memory_of(tensor) for tensor in kept if tensor.numel()}
         self.refusal: str | None = None
-        """It stays, even if the forward catches the error."""
+        """Why the capture must stop. It is kept here in case the forward catches the error."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -17,7 +17,10 @@ _FORWARD, _FUNCTION = stock(nn.Linear.forward), stock(F.linear)
 
 
 def layers_of(head: Any) -> list[nn.Module]:
-    """From the head inwards, if its call only passes the input on to an `nn.Linear`. Else none."""
+    """The modules from the head inwards, if its call only passes the input on to an `nn.Linear`.
+
+    Otherwise there are none.
+    """
     if not (isinstance(head, nn.Module) and sharding.has_only_hooks_of(head, sharding.FSDP2)):
         return []
     if type(head).__call__ is not nn.Module.__call__:

@@ -17,7 +17,7 @@ _KNOWN_NAMES = {_TWINS, "get", "id", "type", "forward", "compiler", "is_compilin
 
 
 def function_inside(value: Any) -> Any:
-    """Of such a wrapper. Anything else is returned as it is."""
+    """The function inside such a wrapper. Anything else is returned as it is."""
     if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
         forward: Any = type(value).forward
         code = getattr(forward, "__code__", None)

@@ -14,7 +14,7 @@ from fused_ops._dispatch.operator import as_tuple
 from fused_ops.patching._fusing.probes import layout_of, probe
 
 PROBED_TOKENS = 70
-"""More than the usual chunk of 64."""
+"""The probes' length, which is more than the usual chunk of 64 tokens."""
 _PACKING = "cu_seqlens", "seq_idx"
 
 
@@ -26,7 +26,7 @@ class Replacement(ABC):
 
     operator: ClassVar[str]
     inputs: ClassVar[int]
-    """So many of the helper's first parameters are tensors, with any names."""
+    """How many of the helper's first parameters are tensors. Their names do not matter."""
     options: ClassVar[tuple[str, ...]]
     ignored: ClassVar[tuple[str, ...]] = ()
     """Parameters that change only the rounding. Any further one must have its default."""
@@ -52,7 +52,7 @@ class Replacement(ABC):
             variant = self.variant(*given)
             outcomes[variant] = outcomes.get(variant, True) and self._agrees(given)
         self.variants = {variant for variant, agrees in outcomes.items() if agrees} - {None}
-        """Those in which the helper computes what `run` does."""
+        """The kinds of call in which the helper computes what `run` does."""
         # Some releases refuse packed sequences, and others let them run into each other.
         bounds = torch.tensor([0, 2, PROBED_TOKENS], dtype=torch.int32, device="cpu")
         owners = (torch.arange(PROBED_TOKENS, device="cpu") >= 2).int()[None]
@@ -94,7 +94,7 @@ class Replacement(ABC):
         return [given[n] for n in self._read] if all(n in given for n in self._names) else None
 
     def _agrees(self, given: Sequence[Any], **more: Any) -> bool:
-        """In the results, in what is written to the arguments, and in float32 in the gradients."""
+        """Compares the results, what is written to the arguments, and in float32 the gradients."""
 
         def helper(*values: Any) -> Any:
             options = dict(zip(self.options, values[self.inputs :], strict=True))
@@ -106,7 +106,7 @@ class Replacement(ABC):
                 _outcome(each, given, self.is_trained and is_wide) for each in (self.run, helper)
             )
             pairs = list(zip([*ours, *actual], [*theirs, *expected], strict=True))
-        except Exception:  # A stranger's function can raise anything.
+        except Exception:  # Another library's function can raise anything.
             return False
         if not all(_are_close(*pair, 1e-4 if is_wide else 5e-2) for pair in pairs):
             return False

@@ -119,7 +119,7 @@ def _traced_gate(
 def _computes_mixture(
     function: Callable[..., Tensor], module: nn.Module, base: type, options: GateOptions
 ) -> bool:
-    """Tries it on a twin of the module, with small weights and the gate's formula."""
+    """Tries the function on a copy of the module, with small weights and the gate's formula."""
     generator = torch.Generator("cpu").manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -144,7 +144,7 @@ def _computes_mixture(
         return False
 
 
-# At run time. torch.compile traces these.
+# The functions below run at each call, and torch.compile traces them.
 
 _gated_experts: Callable[..., Tensor] = quick_overload("gated_experts")
 
@@ -154,7 +154,9 @@ def _goes_to(module: Any, interface: Any, functions: tuple[FunctionType, ...]) -
 
 
 def _parameters(module: Any) -> list[Any]:
-    """As the operator takes them, or nothing if one is quantised, sharded or has an adapter."""
+    """The parameters as the operator takes them, or nothing if one is quantised, sharded or
+    adapted.
+    """
     members = module.__dict__
     if not members.get("has_gate") or members.get("has_post_expert_norm"):
         return []

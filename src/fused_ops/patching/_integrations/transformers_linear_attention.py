@@ -1,6 +1,6 @@
 """The helper functions in which transformers' hybrid models run a convolution or the delta rule.
 
-Their parameters make them worth a try, and their values decide.
+A helper is tried if its parameters have the usual names, and replaced only if its values agree.
 """
 
 import functools
@@ -37,7 +37,9 @@ class _DeltaRule(Replacement):
     options = "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"
 
     def probes(self, dtype: torch.dtype) -> Iterator[Sequence[Any]]:
-        """Rows from tiny to large show the eps, and gates from end to end any clamp."""
+        """Rows from tiny to large reveal the helper's eps, and a wide range of gates reveals any
+        clamp.
+        """
         for normalizes, heads, tokens in itertools.product(
             (True, False), (4, 2), (PROBED_TOKENS, 3)
         ):

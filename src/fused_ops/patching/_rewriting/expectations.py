@@ -43,7 +43,10 @@ def _mentions(function: Any, words: Collection[str], depth: int = 2) -> bool:
 
 
 def may_hold_a_pattern(helper: FunctionType, is_bound: bool) -> bool:
-    """Spares most helpers a trace. A child's `forward` has a patch of its own."""
+    """A quick test, which spares most helpers a trace.
+
+    A child's `forward` has a patch of its own.
+    """
     words = {*JOINS, *COMPLEX_VIEWS, *REDUCTIONS, *CURVES, "cross_entropy", "conv1d"}
     is_likely = helper.__name__ != "forward" if is_bound else _mentions(helper, words)
     return is_likely and not is_from_torch(helper)
@@ -60,7 +63,8 @@ def head_of(model: Any, name: str | None = None) -> nn.Module | None:
         return found[0] if len(found) == 1 else None
     try:
         head = model.get_output_embeddings() if name is None else model.get_submodule(name)
-    except (AttributeError, NotImplementedError):  # Some models say so that they have none.
+    # Some models raise this to say that they have no head.
+    except (AttributeError, NotImplementedError):
         return None
     return head if isinstance(head, nn.Module) else None
 

@@ -30,7 +30,10 @@ _WORDS = {
 
 @dataclass
 class Findings:
-    """It refers to no module, so that modules which are alike can share it."""
+    """What one rewrite found.
+
+    It refers to no module, so that modules which are alike can share it.
+    """
 
     children: dict[int, str] = field(default_factory=dict)
     """The names of the traced module's descendants, by their ids."""
@@ -52,7 +55,7 @@ class Findings:
     """Whether the code that runs with its present options multiplies by an activation."""
     sources: list[str] = field(default_factory=list)
     options: set[str] = field(default_factory=lambda: {"training", "out_features", "has_gate"})
-    """The names of the attributes whose values had a say."""
+    """The names of the attributes whose values affected the trace."""
 
     def add(self, node: Fused, is_first: bool, is_current: bool) -> None:
         label = node.match.label or node.match.operator
@@ -83,7 +86,7 @@ class Findings:
     def note(
         self, function: FunctionType, instructions: Sequence[ast.stmt], failures: Mapping[int, str]
     ) -> None:
-        """Of instructions that run with the module's present options."""
+        """Takes note of instructions that run with the module's present options."""
         activated: set[str | None] = set()
         for index, instruction in enumerate(instructions):
             text = "" if hasattr(instruction, "body") else ast.unparse(instruction)

@@ -55,7 +55,7 @@ INTEGRATIONS = Integrations(
     items=[transformers_activations.item],
     is_plain_without_parameters=sharding.is_plain,
 )
-_DEEPEST = 3  # Of helpers that call helpers.
+_DEEPEST = 3  # This limits how many helpers within helpers are rewritten.
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,12 @@ class _Place:
     uses: Uses = field(default_factory=Uses)
     always: Uses = field(default_factory=Uses)
     later: Sequence[ast.stmt] | None = ()
-    """All that may run afterwards. None inside a loop."""
+    """All the code that may run afterwards. None inside a loop."""
     may_be_caught: bool = False
-    """Then code that runs after an error sees the variables as each statement left them."""
+    """Whether a `try` is around them.
+
+    Code that runs after an error then sees the variables as each statement left them.
+    """
     dropping: Dropping | None = None
     distrusted: frozenset[int] | None = frozenset()
     """The ids of the children that are called rather than inlined. With None, nothing is fused."""
@@ -101,7 +104,10 @@ class FunctionRewriter:
         dropping: Dropping | None = None,
         within: _Place | None = None,
     ) -> FunctionType | None:
-        """None if nothing is fused. `within` is the place of the call, for a helper."""
+        """The new function, or None if nothing is fused.
+
+        For a helper, `within` is the place of its call.
+        """
         function, names = self._function, self._names
         captured = frozenset(function.__code__.co_cellvars)
         place = _Place(examples, self._parameters, always=Uses(captured, captured))

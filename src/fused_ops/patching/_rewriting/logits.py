@@ -38,7 +38,10 @@ _DECLINED = "a hook, a mode, a changed option or this call's tensors need the or
 
 
 class DroppedLogits:
-    """Of one `forward`. A variable says if they were dropped, and is None if that is not wanted."""
+    """Drops the logits of one `forward`.
+
+    A variable in the new code says whether they were dropped, and is None if that is not wanted.
+    """
 
     def __init__(self, receiver: str, labels: str, names: Names) -> None:
         self._labels, self._has_labels = labels, names.variable("has_labels")
@@ -48,7 +51,7 @@ class DroppedLogits:
     def may_drop(
         self, nodes: Sequence[Fused], tracer: Tracer, later: Sequence[ast.stmt] | None
     ) -> bool:
-        """If so, the trace gets the guards that this needs."""
+        """Whether the logits may be dropped. If so, the trace gets the guards that this needs."""
 
         def only_stores(callee: ast.expr) -> bool:
             step = tracer.value_of(callee)

@@ -29,7 +29,7 @@ class Options(NamedTuple):
     kinds: tuple[str, ...]
     keep_logits: bool = True
     head: str | None = None
-    """Its name within the module."""
+    """The head's name within the module."""
     graphs: bool = False
 
 
@@ -42,7 +42,7 @@ class Patch:
     methods: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Each gets the class's present function, and gives the one to run in its place, or None."""
     reader: Reader | None = None
-    """For a layer with adapters."""
+    """For a layer with adapters, what reads their present state."""
 
     def without(self, methods: Collection[str], reason: str) -> "Patch":
         """`reason` may have a place for the method's name."""
@@ -65,7 +65,7 @@ class Patch:
 
 
 class Rewriter:
-    """Of all modules in one call of `patch`."""
+    """Rewrites all the modules in one call of `patch`."""
 
     def __init__(self) -> None:
         self._known: dict[Any, list[tuple[Any, Patch]]] = {}
@@ -109,7 +109,7 @@ def _rewrite_all(patch: Patch, module: nn.Module, base: type) -> bool:
                 raise UnsupportedError(f"this version of torch has no {missing[0]}")
             if chain and kinds and (new := rewrite(chain, kinds)):
                 patch.methods[name] = _while_unchanged(chain, new)
-        except Exception as error:  # Reading a stranger's objects can raise anything.
+        except Exception as error:  # Reading another library's objects can raise anything.
             for kind in kinds:
                 findings.operators.pop(kind, None)
                 # Adapters are reported by their own layers. Most modules have no MLP or linear
@@ -160,7 +160,7 @@ def _while_unchanged(chain: Sequence[FunctionType], new: FunctionType) -> Callab
 
 
 def _likeness(value: Any, options: Collection[str], depth: int = 3) -> Any:
-    """Equal for objects whose traces would be. Guards check each one anyway."""
+    """A key that is equal for objects with equal traces. Guards check each object anyway."""
     if isinstance(value, Tensor):
         return type(value)
     if is_constant(value):

@@ -30,7 +30,7 @@ def fused_graph(tracer: Tracer, uses: Uses, kinds: Collection[str]) -> Graph:
 
 
 def find(graph: Graph, instructions: Sequence[ast.stmt], unsure: Collection[int]) -> dict[int, int]:
-    """The start of each, and its end. A fusion inside one compound statement is found there.
+    """Each span's start and end. A fusion inside one compound statement is found in there.
 
     The `unsure` instructions rest on a guess, so no span takes one in without need.
     """

@@ -41,7 +41,10 @@ def _agree(actual: Tensor, expected: Tensor, x: Tensor) -> bool:
 
 
 def _candidates(result: Step, inputs: Sequence[Step], numbers: Sequence[float]) -> Iterator[Match]:
-    """A gate whose value is 1. A sigmoid alone belongs to a router or a mask, and stays."""
+    """The activations to try, each as a gate whose value is 1.
+
+    A sigmoid alone belongs to a router or a mask, and stays as it is.
+    """
     for activation in (name for name in ACTIVATIONS if name != "sigmoid"):
         ones = applied(torch.ones_like, inputs[0])
         yield Match("act_mul", (inputs[0], ones, activation, None, 0.0), (result,))

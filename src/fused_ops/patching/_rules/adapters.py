@@ -24,7 +24,7 @@ def _input_and_layer(step: Step) -> tuple[Any, Any]:
 def _match(
     name: str, steps: Sequence[Step], results: Sequence[Step], activation: str | None = None
 ) -> Iterator[Match]:
-    """Nothing unless a layer has adapters."""
+    """The match for these layers, or nothing if none of them has adapters."""
     inputs, layers = zip(*map(_input_and_layer, steps), strict=True)
     if any(step.operation == ADAPTED for step in steps):
         planner = functools.partial(_plan, activation)

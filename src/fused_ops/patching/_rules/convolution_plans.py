@@ -31,7 +31,10 @@ _FORMATS = {4: channels_last, 5: torch.channels_last_3d}
 
 
 def has_channels_last(x: Tensor) -> bool:
-    """As norms and convolutions see it. Unlike a sum, they mind the stride of a lone sample."""
+    """Whether PyTorch's norms and convolutions see it as channels-last.
+
+    Unlike a sum, they also look at the stride of a batch of one.
+    """
     is_innermost = x.dim() > 3 and x.stride(1) == 1 and x.stride(-1) > 1
     return is_innermost and x.stride(0) >= x.shape[2] * x.stride(2)
 
@@ -127,7 +130,7 @@ def _size_after(sizes: Sequence[int], weight: Tensor, options: Sequence[Any]) ->
 
 
 def _shape_after(x: Tensor, shape: Any, convolution: Any, autocasts: bool) -> tuple[int, ...]:
-    """Nothing if we do not take the convolution."""
+    """The shape of the convolution's result, or nothing if we do not take that convolution."""
     weight, bias, options = convolution
     if not (is_floating(weight) and weight.dim() == 4 and weight.shape[1] == shape[1]):
         return ()
@@ -170,10 +173,11 @@ def _takes_chain(x: Any, stages: Any, ending: Any) -> bool:
 
 
 def _prefers_channels_last(x: Tensor, weight: Tensor) -> bool:
-    """cuDNN's kernels for the tensor cores want it, and else transpose their input and result.
+    """Whether to run the block channels-last.
 
-    Either way the weight is transposed for each call. cuDNN does that more cheaply than PyTorch, so
-    it keeps the convolutions whose weight is not much smaller than their images.
+    cuDNN's kernels for the tensor cores need that layout, and otherwise transpose their input and
+    result. Either way the weight is transposed for each call. cuDNN does that more cheaply than
+    PyTorch, so a convolution is left as it is unless its weight is much smaller than its images.
     """
     is_narrow = autocast.narrowed_dtype(x).itemsize == 2
     has_tensor_cores = is_narrow or cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]

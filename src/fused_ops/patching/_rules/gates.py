@@ -75,7 +75,7 @@ def _is_projected(step: Step) -> bool:
 
 
 def is_gated_block(product: Match) -> bool:
-    """Not a mask or a scale, whose shapes would rarely suit the operator."""
+    """Excludes a mask or a scale, whose shapes would rarely suit the operator."""
     inputs = product.arguments[:2]
     return bool(find_halving(*inputs)) or all(map(_is_projected, inputs))
 

@@ -26,7 +26,7 @@ CROSS_ENTROPY: dict[str, Any] = {
     **{"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
 }
 """The parameters of `F.cross_entropy`, with their defaults."""
-_LEAST_WORK_FOR_A_WAIT = 2**36  # Multiplications in a product, which then takes about 0.2 ms.
+_LEAST_WORK_FOR_A_WAIT = 2**36  # A product with this many multiplications takes about 0.2 ms.
 _MOST_COUNTED = 0.97  # Above this share, copying the rows costs what it saves.
 _LARGEST_SCALE = 256  # The head's input takes the scale, and must stay in the range of float16.
 
@@ -45,7 +45,7 @@ class Head:
     """`scale * F.linear(rows, weight, bias)`, or with a cap, `cap * tanh` of that."""
 
     outline: Tensor
-    """Has the shape, dtype and device of the logits, and one element of memory."""
+    """A tensor with the shape, dtype and device of the logits, but one element of memory."""
     rows: Tensor
     weight: Tensor | None = None
     """Without one, `rows` are the logits."""
@@ -98,7 +98,7 @@ def _rows_dtype(head: Head) -> torch.dtype:
 
 
 def _cast(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
-    """To a dtype that the operators compute in anyway, on the same device."""
+    """Follows a cast to a dtype that the operators compute in anyway, on the same device."""
     given = [*args, *kwargs.values()]
     _require(all(isinstance(each, torch.dtype) or each == head.device for each in given))
     dtype = function(head.outline.new_empty(()), *args, **kwargs).dtype
@@ -107,7 +107,7 @@ def _cast(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
 
 
 def _regroup(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
-    """The same rows, in other leading dimensions."""
+    """Follows a view of the same rows with other leading dimensions."""
     outline = function(head.outline, *args, **kwargs)
     _require((outline.shape[-1:], outline.dtype) == (head.shape[-1:], head.dtype))
     moves = *head.moves, lambda rows: rows.reshape(*outline.shape[:-1], rows.shape[-1])
@@ -115,7 +115,7 @@ def _regroup(function: Any, head: Head, *args: Any, **kwargs: Any) -> Head:
 
 
 def _slice(function: Any, head: Head, index: Any) -> Head:
-    """Some of the rows, or some of the classes."""
+    """Follows a slice of the rows, or of the classes."""
     parts = list(index) if type(index) is tuple else [index]
     _require(all(type(part) in (int, slice) or part is ... for part in parts))
     _require(not any(map(torch.is_tensor, leaves(parts))))
@@ -192,7 +192,7 @@ class Loss:
         return loss.new_zeros(self.target.shape).index_copy(0, counted, loss)
 
     def _counted_rows(self) -> Tensor | None:
-        """The indices of those that are not ignored, if it pays to take them out.
+        """The indices of the rows that are not ignored, if it pays to take those out.
 
         Their number decides the sizes of the products, so the host must wait for it.
         """

@@ -35,7 +35,10 @@ def _activations_of(graph: Graph, step: Step) -> Iterator[tuple[Step, str]]:
 
 
 def batch_norms(graph: Graph) -> Iterator[Match]:
-    """With running statistics. Without an activation, PyTorch's kernel makes one pass too."""
+    """Finds batch norms with running statistics and an activation.
+
+    Without an activation, PyTorch's kernel makes one pass too.
+    """
     for step in (each for each in graph.steps() if each.operation == "batch_norm"):
         x, mean, variance, weight, bias, _, _, eps = step.args
         sums = [

@@ -55,7 +55,10 @@ def _match(operator: str, loss: Step, chain: Sequence[Step], dropped: Sequence[S
 
 
 def cross_entropy(graph: Graph) -> Iterator[Match]:
-    """From the earliest logits. The graph refuses those whose later forms the model keeps."""
+    """Tries the earliest form of the logits first.
+
+    The graph refuses a match if the model keeps a later form.
+    """
     for loss in [n for n in graph.nodes if isinstance(n, Step) and n.operation == "cross_entropy"]:
         chain = _chain(loss, [*heads.MOVES])
         for end in range(len(chain), 0, -1):

@@ -30,7 +30,7 @@ def _scales_and_offsets(factor: Step, is_shifted: bool) -> Iterator[tuple[Step, 
 
 
 def _parts_of(norm: Match) -> tuple[Any, ...]:
-    """Its input, kind, eps, weight, that weight's offset, and bias."""
+    """A norm's input, kind, eps, weight, that weight's offset, and bias."""
     if norm.operator == "layer_norm":
         x, weight, bias, eps = norm.arguments
         return x, "layer", eps, weight, 0.0, bias

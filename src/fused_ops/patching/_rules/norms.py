@@ -15,7 +15,7 @@ from fused_ops.patching._tracing.steps import ARITHMETIC, REDUCTIONS, Step, befo
 
 
 def understands(step: Step, dim: int = -1) -> bool:
-    """Each is smooth, and treats every row and feature alike."""
+    """The steps that probes can judge: each is smooth, and treats every row and feature alike."""
     if step.operation in REDUCTIONS:
         named = step.named("input", "dim")
         keywords = {"input", "dim", "keepdim", "keepdims", "unbiased", "correction"}

@@ -30,7 +30,10 @@ _MOVES = {*JOINS, *RESHAPES, *COMPLEX_VIEWS, "getitem", "unpacked", "add", "sub"
 
 
 def _understands(step: Step) -> bool:
-    """Each only moves, adds or multiplies. A large number may be a bound beyond the probes."""
+    """The steps that probes can judge: each only moves, adds or multiplies.
+
+    A large number is refused, since it may be a bound beyond the probes.
+    """
     constants = (leaf for leaf in leaves((step.args, step.kwargs)) if not isinstance(leaf, Step))
     are_small = all(c in (None, ...) or (type(c) is int and abs(c) <= SMALL) for c in constants)
     return step.is_cast or (step.operation in _MOVES and are_small)

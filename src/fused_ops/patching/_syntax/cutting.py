@@ -27,7 +27,7 @@ def assigned_name(statement: ast.AST) -> str | None:
 
 
 def names_in(node: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:
-    """In the order of the source, which for an instruction is that of evaluation."""
+    """The names in the order of the source, which for an instruction is that of evaluation."""
     if isinstance(node, ast.Name) and isinstance(node.ctx, context):
         yield node
     for child in ast.iter_child_nodes(node):

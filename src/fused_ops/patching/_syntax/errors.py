@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Line(NamedTuple):
-    """One of the user's."""
+    """A line of the user's code."""
 
     file: str
     number: int
@@ -27,4 +27,4 @@ class UnsupportedError(Exception):
     """Its message says why code is left alone, and completes a sentence after "since"."""
 
     line: Line | None = None
-    """Where that is inside a function that was being inlined."""
+    """The obstacle's line, if it is inside a function that was being inlined."""

@@ -42,7 +42,10 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
 
 
 def tree_of(function: FunctionType) -> ast.FunctionDef:
-    """Without decorators, defaults or annotations. It is shared, so it must not be changed."""
+    """Its syntax tree, without decorators, defaults or annotations.
+
+    The tree is shared, so it must not be changed.
+    """
     code = function.__code__
     if code.co_flags & _SUSPENDS:
         raise UnsupportedError(f"{code.co_name} is a generator")

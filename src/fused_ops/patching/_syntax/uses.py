@@ -51,7 +51,8 @@ def fields_that_return(
     """
     carriers, fields, carried = set(variables), set[str](), set[int]()
     nodes = [node for statement in later for node in ast.walk(statement)]
-    for _ in range(len(later) + 2):  # Until every variable that may carry one is known.
+    # This repeats until every variable that may carry one of them is known.
+    for _ in range(len(later) + 2):
         for node in nodes:
             if (name := assigned_name(node)) or isinstance(node, ast.Return):
                 items = _items(vars(node)["value"], is_record)

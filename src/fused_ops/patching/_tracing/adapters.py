@@ -15,7 +15,7 @@ from fused_ops.patching._tracing.steps import ADAPTED, Form, Step
 from fused_ops.patching._tracing.trace import Trace
 
 Original = Callable[[Tensor, Any, Any, Tensor, Tensor, Callable[[Tensor], Tensor]], Any]
-"""A layer's own code, as a function of x, weight, bias, a, b and what to call in place of dropout."""
+"""A layer's own code, as a function of x, weight, bias, a, b and a dropout function."""
 
 
 class Adapter(NamedTuple):
@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
     b: Tensor
     scale: float
     dropout: float
-    """0 while it is off."""
+    """The probability of dropout, which is 0 while that is off."""
 
 
 class Layer(NamedTuple):
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     """None if the base is no `nn.Linear`."""
     bias: Any
     adapters: Sequence[Adapter] = ()
-    """Those that are active now."""
+    """The adapters that are active now."""
     module: Any = None
     base: Any = None
     """The child that can compute the base's result, if there is one."""
@@ -39,7 +39,7 @@ class Layer(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """Each function takes the module."""
+    """Reads one kind of layer with adapters. Each function takes the module."""
 
     obstacle: Callable[[Any], str | None]
     """Why its call would do more than its `Layer` says."""

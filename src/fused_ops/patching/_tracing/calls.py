@@ -67,13 +67,13 @@ class Integrations(NamedTuple):
     attributes: Sequence[Callable[[Trace, Step, str], Any]] = ()
     callees: Sequence[Callable[[Trace, Step], Any]] = ()
     getters: Sequence[Callable[[Trace, Step, str], Any]] = ()
-    """For a method that is called without arguments."""
+    """Answers for a method that is called without arguments."""
     children: Sequence[Callable[[Trace, Step, Sequence[Any], dict[str, Any]], Any]] = ()
-    """For the call of a module."""
+    """Answers for the call of a module."""
     layers: Sequence[Callable[[Trace, Step, Sequence[Any], dict[str, Any]], Any]] = ()
-    """The same for a layer that counts as inlined, and is called instead if its guards fail."""
+    """Likewise, for a layer that counts as inlined, and is called instead if its guards fail."""
     items: Sequence[Callable[[Trace, Step, Any], Any]] = ()
-    """For a look-up in a container."""
+    """Answers for a look-up in a container."""
     is_plain_without_parameters: Callable[..., bool] = is_plain
     """The guard for inlining a child such as an activation."""
 
@@ -194,7 +194,7 @@ class Calls:
         return callee  # type: ignore[no-any-return]
 
     def function_behind(self, callee: Step) -> tuple[Any, list[Step]]:
-        """Behind guards, with the object that a method or a `__call__` is bound to."""
+        """The function that a callable runs, behind guards, with the object that it is bound to."""
         example, trace = callee.example, self.trace
         if type(example) is MethodType:
             if callee.form == Form.ATTRIBUTE and callee.args[0].example is example.__self__:
@@ -278,7 +278,10 @@ class Calls:
     def _check_that_statistics_are_fixed(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        """In training it writes to them. The arguments must be as torch's modules give them."""
+        """A batch norm in training writes to its statistics.
+
+        The arguments must be as torch's modules give them.
+        """
         is_usual = function is _BATCH_NORM and len(args) == 8 and not kwargs
         if not (is_usual and self.trace.may_assume_evaluation):
             raise UnsupportedError("it calls `batch_norm`")

@@ -16,13 +16,15 @@ PATCH = "_fused_ops_patch"
 
 
 class Guard(NamedTuple):
-    """Equal guards are checked once."""
+    """A condition that the trace relies on. Equal guards are checked once."""
 
     source: str
     is_about_code: bool = False
-    """Then it still holds after a child has run: no child replaces a function or a class."""
+    """Such a guard still holds after a child has run, since no child replaces a function or a
+    class.
+    """
     is_about_call: bool = False
-    """Then it says nothing about what is attached to the module, so the report ignores it."""
+    """Such a guard says nothing about what is attached to the module, so the report ignores it."""
 
 
 def is_same(value: Any, traced: Any) -> bool:

@@ -58,7 +58,7 @@ class Unfilled(NamedTuple):
 
     model: Step
     parts: dict[int, Step]
-    """By their first feature."""
+    """The assigned parts, by their first feature."""
 
 
 class Calls(Protocol):
@@ -75,7 +75,7 @@ class Calls(Protocol):
 
 
 class Interpreter:
-    """Of one call of one function."""
+    """Follows one call of one function."""
 
     def __init__(self, function: FunctionType, variables: dict[str, Any], calls: Calls) -> None:
         self.function, self.variables, self.calls = function, variables, calls
@@ -240,7 +240,7 @@ class Interpreter:
         return self.trace.add(operation, Form.FUNCTION, function, *map(self.variables.get, names))
 
     def _condition(self, node: ast.expr) -> Any:
-        """A bool, or a step."""
+        """The condition's value: a bool if it is known, and otherwise a step."""
         value = self.trace.plain(self.evaluate(node))
         has_star = type(value) in (tuple, list) and Star in map(type, value)
         if has_star or (type(value) is dict and "**" in value):

@@ -82,7 +82,10 @@ class Star:
 
 @dataclass(eq=False, repr=False)
 class Step:
-    """Its arguments are steps, constants, and tuples, lists, dicts and slices of those."""
+    """One operation of a trace.
+
+    Its arguments are steps, constants, and containers or slices of those.
+    """
 
     operation: str
     """Such as "mul", alike for `a * b`, `torch.mul(a, b)` and `a.mul(b)`."""
@@ -109,7 +112,10 @@ class Step:
 
     @property
     def is_known(self) -> bool:
-        """A tensor never is, and nor is a parameter that is None."""
+        """Whether the example can be relied on.
+
+        That is never so for a tensor, or a parameter that is None.
+        """
         is_tensor = self.operation == "read" or isinstance(self.example, torch.Tensor)
         return self.example is not UNKNOWN and not is_tensor
 
@@ -121,7 +127,7 @@ class Step:
 
     @property
     def is_cast(self) -> bool:
-        """To float32, or to a dtype that is known only at run time.
+        """Whether it casts to float32, or to a dtype that is known only at run time.
 
         Code that names another dtype asks for that precision, which an operator would not give.
         """

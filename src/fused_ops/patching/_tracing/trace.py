@@ -59,11 +59,11 @@ def is_computed(owner: Any, name: str) -> bool:
 
 
 class Dropping(NamedTuple):
-    """Of a method whose logits are to be dropped."""
+    """Describes a method whose logits are to be dropped."""
 
     head: nn.Module | None
     labels: str
-    """The name of its parameter."""
+    """The name of the parameter that takes the labels."""
 
 
 class Trace:
@@ -98,7 +98,7 @@ class Trace:
         return step
 
     def source(self, value: Any) -> str:
-        """For a guard."""
+        """The step as source code, for use in a guard."""
         return value.path if isinstance(value, Step) else Writer(self.names).source(value)
 
     def guard(self, source: str, is_about_code: bool = False, is_about_call: bool = False) -> None:
@@ -114,7 +114,7 @@ class Trace:
         self.guard(f"{self.source(function)}({', '.join(map(self.source, args))})", is_about_code)
 
     def check_code(self, function: types.FunctionType) -> None:
-        """A reloader, such as IPython's, gives the same function other code."""
+        """Guards the function's code, since a reloader such as IPython's replaces that in place."""
         if not is_from_torch(function) and not is_ours(function):
             code = self.names.constant(function.__code__, f"code_of_{function.__name__}")
             self.guard(f"{self.source(function)}.__code__ is {code}", is_about_code=True)
@@ -167,7 +167,9 @@ class Trace:
         return all(len([*each.example.modules()]) <= _MOST_MODULES for each in self.callers[:1])
 
     def outer_variable(self, function: types.FunctionType, name: str) -> Any:
-        """One that a function finds in its closure, its globals or the builtins."""
+        """The step for a variable that a function finds in its closure, its globals or the
+        builtins.
+        """
         code, own = function.__code__, self.function.__code__
         if name in code.co_freevars:
             cell = (function.__closure__ or ())[code.co_freevars.index(name)]
@@ -187,7 +189,7 @@ class Trace:
         return self.stored(self.add("load", Form.SOURCE, path), example, path)
 
     def attribute(self, owner: Step, name: str) -> Any:
-        """Of a known object."""
+        """The step for an attribute of a known object."""
         step = self.add("load", Form.ATTRIBUTE, name, owner)
         if storage := storage_of(owner.example, name):
             if owner.form == Form.VARIABLE and owner.operation != "argument":
@@ -223,7 +225,7 @@ class Trace:
         return exists
 
     def items(self, container: Step) -> list[Step]:
-        """Of a known sequence."""
+        """The steps for the items of a known sequence."""
         example = container.example
         if type(example) not in (tuple, list, nn.ModuleList) and not is_sequential(example):
             raise UnsupportedError(f"it looks into a {type(example).__name__}")

@@ -40,7 +40,7 @@ class Tracer:
                 self.trace.stored(step, examples[name], name)
         self.inputs = dict(self.variables)
         self.examples: list[dict[str, Any]] = []
-        """Before each instruction, those of the variables that have one."""
+        """Before each instruction, the example of each variable that has one."""
         self.failures: dict[int, str] = {}
         """For each instruction that was not followed, or only for some calls, the reason."""
 
