@@ -25,7 +25,7 @@ void convolve(Cpu, const CausalConvolution& convolution, const Tokens& result,
 void convolve(Gpu, const CausalConvolution& convolution, const Tokens& result,
               const Tokens& final_state);
 
-// `result` and `x` have the dtype of x. Only the first is sure to be present.
+// `result` and `x` have the dtype of x. Only `result` is sure to be present.
 struct ConvolutionGradients {
   Tokens result, final_state, x, state;
   // By slot, then by tap with the bias last, then by channel, in the type of the arithmetic.

@@ -21,7 +21,7 @@ struct GroupNorm {
 
   FUSED_OPS_INLINE int64_t group_channels() const { return sizes.channels / groups; }
 
-  // In these, read(planes, offset) gives a value as a double.
+  // In these methods, read(planes, offset) gives a value as a double.
   FUSED_OPS_CALLS_EITHER_SIDE
   template <class Read>
   FUSED_OPS_INLINE double addend(int64_t sample, int64_t channel, Read read) const {
@@ -86,7 +86,7 @@ void add_planes(Gpu, const PlaneSum& sum);
 // activation((x - mean) / max(sqrt(variance + eps), floor) * factor * weight + bias).
 struct ChannelNorm {
   PlaneSizes sizes;
-  bool is_centred;  // If not, the mean counts as 0.
+  bool is_centred;  // If false, the mean counts as 0.
   double eps, floor, factor;
   int activation;
   Planes x, weight, bias, result;

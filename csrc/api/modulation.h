@@ -8,7 +8,7 @@
 namespace fused_ops {
 
 struct Modulation {
-  bool is_centred;  // A layer norm.
+  bool is_centred;  // True for a layer norm, and false for an RMS norm.
   double eps, offset;
 };
 

@@ -9,7 +9,7 @@ namespace fused_ops {
 // Parameters and their gradients are dense, 16-byte aligned vectors, or absent. The parameters have
 // the dtype that all other tensors share, or both that of the arithmetic.
 struct Norm {
-  bool is_centred;  // A layer norm.
+  bool is_centred;  // True for a layer norm, and false for an RMS norm.
   double eps, offset;
   Buffer weight, bias;  // An absent weight counts as ones, and then there is no offset.
 };

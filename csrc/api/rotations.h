@@ -6,8 +6,8 @@
 namespace fused_ops {
 
 struct Rotation {
-  bool is_adjacent;    // Else a pair has a feature from each half.
-  bool is_transposed;  // For the gradient.
+  bool is_adjacent;    // If false, a pair has a feature from each half.
+  bool is_transposed;  // The gradient is the transposed rotation.
   bool is_per_pair;    // Whether the tables end in width / 2 features.
   int64_t width;
 };

@@ -21,9 +21,9 @@ void welsch_sum(Gpu, const Loop& loop, double beta, double scale);
 void welsch_backward(Cpu, const Loop& loop, double beta, double scale);
 void welsch_backward(Gpu, const Loop& loop, double beta, double scale);
 
-// Operands: input and target of one dtype, then optional betas and factors in that of the
-// arithmetic
-// -> the terms, in either dtype. The second gives their sum, in that of the arithmetic.
+// The operands are the input and the target, of one dtype, then optional betas and factors in the
+// dtype of the arithmetic. The first function gives the terms, in either dtype. The second gives
+// their sum, in the dtype of the arithmetic.
 void weighted_welsch_terms(Cpu, const Loop& loop, math::WelschTerm term, double beta);
 void weighted_welsch_terms(Gpu, const Loop& loop, math::WelschTerm term, double beta);
 void weighted_welsch_sum(Cpu, const Loop& loop, math::WelschTerm term, double beta, double scale);

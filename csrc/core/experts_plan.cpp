@@ -6,7 +6,8 @@ namespace {
 constexpr int kElementsInPack = 8;
 constexpr int64_t kMostGroups = 1023;  // For PyTorch's grouped product.
 
-// Up to so many rows for an average expert, few need a second tile, which reads the weights again.
+// While an average expert has at most this many rows, few experts need a second tile, which would
+// read their weights again.
 constexpr int64_t kFewRowsEach = 6;
 
 bool has_aligned_rows(const Stack& stack) {

@@ -27,8 +27,8 @@ struct LinearPlan {
   bool is_fused() const { return *obstacle == '\0'; }
 };
 
-// Whether gated_mlp should copy its weights to a width that is a multiple of 8. cuBLAS is slow at
-// any other too.
+// Whether gated_mlp should copy its weights to a width that is a multiple of 8. Our kernels need
+// such a width, and cuBLAS is slow without it.
 constexpr bool pays_to_pad(int64_t rows, int64_t features, int64_t width) {
   return rows >= 512 && features % 8 == 0 && double(rows) * features * width >= 0x1p32;
 }

@@ -9,7 +9,7 @@ namespace fused_ops {
 constexpr int64_t kMostLogitBytes = 1 << 30;
 
 struct LossPlan {
-  int64_t rows;        // In a chunk. The last may have fewer.
+  int64_t rows;        // The rows in a chunk. The last chunk may have fewer.
   int64_t row_stride;  // Of a chunk's logits.
   bool is_fused;       // Whether the softmax is in the Hopper kernel's epilogue.
 };

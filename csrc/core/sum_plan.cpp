@@ -9,7 +9,8 @@ namespace fused_ops {
 namespace {
 
 constexpr int kUsualBatches = 8, kMostBatches = 16;  // For one thread.
-constexpr int kFewestStepsInSplit = 8;  // Or partial sums would rival the input in size.
+// With fewer, the partial sums would be nearly as large as the input.
+constexpr int kFewestStepsInSplit = 8;
 constexpr int kSectorBytes = 32, kLineBytes = 128;
 
 int power_of_two_lanes(int64_t wanted) {
@@ -32,7 +33,8 @@ SumGrid inner_block(const SumShape& shape, int64_t wanted_lanes) {
 SumGrid outer_block(const SumShape& shape, int64_t wanted_lanes, int row_bytes) {
   int width = std::max(packs_in(row_bytes, shape), kSumThreads / power_of_two_lanes(wanted_lanes));
   const int64_t tiles = ceil_div(shape.items, width);
-  if (tiles <= 4) width = ceil_div(shape.items, tiles);  // Or the last tile could be nearly idle.
+  // Otherwise the last tile could be nearly idle.
+  if (tiles <= 4) width = ceil_div(shape.items, tiles);
   return {int(std::min<int64_t>(kSumThreads / width, shape.steps)), width, tiles, 1, shape.steps};
 }
 

@@ -1,4 +1,5 @@
-// A task takes as many lines of one state as fill a few vector registers through one sequence.
+// The delta rule on the CPU. A task carries some lines of one state through one sequence, as many
+// as fill a few vector registers.
 #include "api/delta_rule.h"
 
 #include <vector>

@@ -53,7 +53,7 @@ void forward(const Loop& rows, const Modulation& modulation) {
         });
         row.write(kSum);
         if (!rows.operands[kResult].data) continue;
-        x = row.read(kSum);  // As it was rounded.
+        x = row.read(kSum);  // The norm takes the sum as it was rounded and stored.
       }
       const R *scale = scales.of(row), *shift = shifts.of(row);
       R* result = row.destination(kResult);

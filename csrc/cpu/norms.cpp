@@ -28,7 +28,7 @@ void forward(const Loop& rows, const Norm& norm) {
       if (rows.operands[kResidual].data) {
         add(x, row.read(kResidual), row.destination(kSum), size);
         row.write(kSum);
-        x = row.read(kSum);  // As it was rounded.
+        x = row.read(kSum);  // The norm takes the sum as it was rounded and stored.
       } else if (rows.operands[kSum].data) {
         std::copy_n(x, size, row.destination(kSum));
         row.write(kSum);

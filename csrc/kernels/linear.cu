@@ -43,7 +43,8 @@ __launch_bounds__(kSumThreads, kResidentStripBlocks<kWidth, T>) void gate_gradie
     const __grid_constant__ StripWork<T> work) {
   using R = RealOf<T>;
   using Operands = StripOperands<T>;
-  constexpr int kBatch = kWidth == Operands::kWidest ? 1 : 4;  // Narrow packs need company.
+  // With narrow packs, a thread loads several at once to keep the memory busy.
+  constexpr int kBatch = kWidth == Operands::kWidest ? 1 : 4;
   const auto differentiate = [](R gate, R value, R grad) {
     return math::Gate<Activation, kPrecisionOf<T>, true>{}.backward_and_product(gate, value, grad);
   };

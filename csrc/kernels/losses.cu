@@ -20,7 +20,7 @@ struct LossOperation {
   __device__ __forceinline__ bool load_shared(const Row&) const { return false; }
 };
 
-// The more a thread holds, the less it matters that merging summaries is dear.
+// A thread holds many logits, since merging the threads' summaries is costly.
 template <class T, int kWidth>
 using Summarizing = LossOperation<T, kWidth, 8, (kWidth > 1)>;
 

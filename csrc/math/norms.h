@@ -11,7 +11,7 @@ namespace fused_ops::math {
 template <class R>
 struct NormOptions {
   R eps, count, inverse_count;
-  bool subtracts_mean;  // If not, the code for a layer norm computes an RMS norm.
+  bool subtracts_mean;  // If false, the code for a layer norm computes an RMS norm.
 
   NormOptions(double eps, int64_t count, bool subtracts_mean = true)
       : eps(eps), count(count), inverse_count(1.0 / count), subtracts_mean(subtracts_mean) {}

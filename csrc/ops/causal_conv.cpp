@@ -79,7 +79,8 @@ std::tuple<Tensor, Tensor> causal_conv1d(Tensor x, Tensor weight, OptionalTensor
   return {std::move(result), std::move(final_state)};
 }
 
-// Of x, the weight, the bias and the initial state. One that is not needed has no elements.
+// Returns the gradients of x, the weight, the bias and the initial state. One that is not needed
+// has no elements.
 std::tuple<Tensor, Tensor, Tensor, Tensor> causal_conv1d_backward(
     Tensor grad, OptionalTensor final_grad, Tensor x, Tensor weight, OptionalTensor bias,
     OptionalText activation, OptionalTensor state, OptionalTensor cu_seqlens, bool needs_x,
@@ -96,7 +97,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> causal_conv1d_backward(
   if (final_grad) checks.gradient(*final_grad, call.state_sizes(convolution), device);
   call.make_readable(final_grad);
   grad = std::move(grad).to(dtype);
-  // A gradient from sum() repeats one element, which would cost the wide loads.
+  // A gradient from sum() repeats one element. A dense copy lets the kernel use its wide loads.
   if (is_broadcast(grad.view(), grad.sizes())) {
     grad = grad.copy(grad.sizes(), dense_strides(grad.sizes(), {call.x.view()}));
   }

@@ -169,7 +169,8 @@ std::tuple<Tensor, Tensor> add_group_norm(Tensor x, int64_t groups, OptionalTens
                      groups, eps, activation, is_channels_last);
 }
 
-// Of x, the weight, the bias and the two addends. One that is not needed has no elements.
+// Returns the gradients of x, the weight, the bias and the two addends. One that is not needed has
+// no elements.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> group_norm_gradients(
     Tensor grad, Tensor moments, Tensor x, int64_t groups, OptionalTensor weight,
     OptionalTensor bias, double eps, OptionalText activation, OptionalTensor channel_addend,
@@ -208,7 +209,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> group_norm_gradients(
     for (Total& total : totals) total.tensor.fill(0);
   } else {
     call.fill_in(norm, moments);
-    // A gradient from sum() repeats one element, which would cost the wide loads.
+    // A gradient from sum() repeats one element. A dense copy lets the kernel use its wide loads.
     if (is_broadcast(grad.view(), grad.sizes())) {
       grad = grad.copy(grad.sizes(), dense_strides(grad.sizes(), {call.x.view()}));
     }
@@ -302,7 +303,7 @@ Tensor activate_channels(Tensor x, OptionalTensor mean, OptionalTensor variance,
   return std::move(result).finish();
 }
 
-// See ChannelNorm. The result has the layout of x.
+// The formula stands at ChannelNorm, in api/channels.h. The result has the layout of x.
 Tensor channel_norm(Tensor x, OptionalTensor weight, OptionalTensor bias, bool is_centred,
                     double eps, double floor, double factor, OptionalText activation) {
   const Checks checks("_channel_norm");

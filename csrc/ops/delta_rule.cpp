@@ -134,7 +134,7 @@ class DeltaBackward {
     call.make_dense(final_grad_);
   }
 
-  // Of q, k, v, g and beta.
+  // The gradients of q, k, v, g and beta.
   Tensors in_chunks() {
     align(grad_);
     const DType dtype = call_.v.dtype();
@@ -228,7 +228,8 @@ class DeltaBackward {
   char* state_grad_;
 };
 
-// Of q, k, v, g, beta and the initial state, all contiguous. The last is empty if not needed.
+// Returns the gradients of q, k, v, g, beta and the initial state, all contiguous. The last is
+// empty if it is not needed.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> gated_delta_rule_backward(
     Tensor grad, OptionalTensor final_grad, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta,
     std::optional<double> scale, OptionalTensor state, bool normalizes, OptionalTensor cu_seqlens,

@@ -33,7 +33,7 @@ Tensor gated_rms_norm(Tensor x, Tensor gate, OptionalTensor weight, double eps, 
   return result;
 }
 
-// Of x, the gate and the weight. One that is not needed has no elements.
+// Returns the gradients of x, the gate and the weight. One that is not needed has no elements.
 std::tuple<Tensor, Tensor, Tensor> gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate,
                                                            OptionalTensor weight, double eps,
                                                            Text activation, bool needs_x,

@@ -98,7 +98,7 @@ ThreeTensors linear_act_mul_training(Tensor x, Tensor gate_weight, Tensor value_
   return {std::move(result), std::move(*gate), std::move(*value)};
 }
 
-// Or 0. For training, Python pads the weights, so that autograd follows it.
+// This is 0 if no padding pays. For training, Python pads the weights, so that autograd follows it.
 int64_t width_to_pad_to(const Tensor& x, const Tensor& weight) {
   if (weight.rank() != 2 || weight.sizes()[0] % 8 == 0 || weight.numel() == 0) return 0;
   const int64_t width = weight.sizes()[0], features = weight.sizes()[1];

@@ -142,8 +142,8 @@ Tensors lora_project(Tensor x, OptionalTensors weights, OptionalTensors biases, 
   return results;
 }
 
-// Of the gate's layer and the value's. Returns the product, and both as matrices if it `keeps`
-// them.
+// Runs the gate's layer and the value's. Returns their product, and both results as matrices if it
+// `keeps` them.
 Tensors lora_gate(Tensor x, OptionalTensors weights, OptionalTensors biases, Tensor low,
                   Tensors ups, Text activation, bool keeps) {
   const ReducedLayers layers(x, weights, biases, low, ups);

@@ -10,7 +10,7 @@ namespace {
 
 const Checks kChecks("_lora_backward");
 
-// Of layers that share an input. The constructor takes the first step, which is through `b`.
+// The backward of layers that share an input. The constructor takes the first step, through `b`.
 class GroupBackward {
  public:
   // `grads` belong to the layers' results.
@@ -129,8 +129,8 @@ std::tuple<Tensor, Tensors, Tensors> lora_backward(
   return {std::move(x_grad), std::move(a_grads), std::move(group.b_grads)};
 }
 
-// Through an MLP's last layer and its gate. Returns the gradients of gate and value; their product,
-// if it `trains_a` or `trains_weight`; and the gradients of that layer's adapters.
+// The backward through an MLP's last layer and its gate. Returns the gradients of gate and value;
+// their product, if it `trains_a` or `trains_weight`; and the gradients of that layer's adapters.
 std::tuple<Tensors, Tensor, Tensors, Tensors> lora_mlp_backward(
     Tensors grads, Tensor gate, Tensor value, Text activation, OptionalTensors weights, Tensors a,
     Tensors b, OptionalTensors masks, std::vector<double> scales, std::vector<double> boosts,

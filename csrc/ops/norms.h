@@ -100,7 +100,8 @@ class NormParameters {
 // The norm of x, in that dtype.
 Tensor normalize(const NormParameters& parameters, Tensor x, DType dtype);
 
-// Of the norm's input, the weight and the bias. One that is not needed has no elements.
+// Returns the gradients of the norm's input, the weight and the bias. One that is not needed has no
+// elements.
 std::tuple<Tensor, Tensor, Tensor> norm_gradients(Tensor grad, OptionalTensor sum_grad, Tensor x,
                                                   OptionalTensor weight, OptionalTensor bias,
                                                   double eps, double offset, bool is_centred,

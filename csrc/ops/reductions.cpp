@@ -50,7 +50,7 @@ class SummedDims {
 Shape listed(int64_t dim) { return {dim}; }
 Shape listed(const OptionalInts& dims) { return dims.value_or(Shape{}); }
 
-// Autocast has it widened, to at least float32.
+// Under autocast, the result is widened to at least float32.
 template <class Dims, bool kIsWidened>
 Tensor gelu_sum(Tensor x, Dims dims, bool keepdim, Text approximate) {
   const Checks checks("gelu_sum");

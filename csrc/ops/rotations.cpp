@@ -143,7 +143,7 @@ Tensor rms_rotary(Tensor x, OptionalTensor weight, Tensor cos, Tensor sin, doubl
   return result;
 }
 
-// Of x and the weight. One that is not needed has no elements.
+// Returns the gradients of x and the weight. One that is not needed has no elements.
 std::tuple<Tensor, Tensor> rms_rotary_gradients(Tensor grad, Tensor x, OptionalTensor weight,
                                                 Tensor cos, Tensor sin, double eps, double offset,
                                                 Text pairs, std::optional<int64_t> width,

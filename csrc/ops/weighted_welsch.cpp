@@ -97,7 +97,7 @@ class WeightedTerms {
 std::pair<double, OptionalTensor> parts_of(double beta) { return {beta, std::nullopt}; }
 std::pair<double, OptionalTensor> parts_of(Tensor beta) { return {1, std::move(beta)}; }
 
-// Autocast has it widened, to at least float32.
+// Under autocast, the result is widened to at least float32.
 template <class Beta, bool kIsWidened>
 Tensor welsch_loss(Tensor input, Tensor target, Beta beta, Text reduction, OptionalTensor weight) {
   const Checks checks("welsch_loss");

@@ -6,8 +6,9 @@
 namespace fused_ops::cpu {
 namespace {
 
-constexpr int64_t kMostSums = 8192;      // For one task, so that they stay in cache.
-constexpr int64_t kLongestChain = 8192;  // Of additions, so that float64 keeps 12 digits.
+constexpr int64_t kMostSums = 8192;  // For one task, so that they stay in cache.
+// This limits a chain of additions, so that float64 keeps 12 digits.
+constexpr int64_t kLongestChain = 8192;
 constexpr int64_t kLongestFloatChain = 32;
 constexpr int64_t kEnoughTasks = 64;
 constexpr int64_t kFewTerms = 1024, kFewTiles = 16;

@@ -20,7 +20,8 @@ constexpr bool kIsAmpereCode = true;  // Or that of a later generation.
 constexpr bool kIsAmpereCode = false;
 #endif
 
-// Every kernel must call this before it reads or writes global memory.
+// Waits for the kernels before this one in the stream. Every kernel must call this before it reads
+// or writes global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -8,7 +8,7 @@ namespace fused_ops::cuda {
 
 constexpr int kSquareSide = 16;
 
-// The shuffle shows the compiler that all lanes agree, so that a branch on it needs no care.
+// The shuffle shows the compiler that all lanes agree, so it adds no code for divergent branches.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpSize, 0); }
 
 // A lane's 8 elements. Word w has elements 2w and 2w + 1, which are neighbours in a row.

@@ -15,7 +15,8 @@ struct Forward {
   using Tiling = Tiling_;
   static constexpr int kPairs = Tiling::kBoxes / 2, kTileWidth = kPairs * kBoxColumns;
   static constexpr bool kDepthIsRows = false;
-  static constexpr int kBuffers = 2;  // For each warp's stores. More would cost a stage.
+  // The buffers for each warp's stores. More would take the shared memory of a stage.
+  static constexpr int kBuffers = 2;
 
   ChainedRows<2> input;  // x, and then any adapters' `low`.
   // Each pair has the gate's, then the value's. The weights have a pair for each input.

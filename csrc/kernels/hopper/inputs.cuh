@@ -11,7 +11,8 @@
 namespace fused_ops::hopper {
 
 struct InputTraits {
-  static constexpr bool kIsGathered = false;   // By the producer's whole warpgroup, and not by TMA.
+  // Whether the producer's whole warpgroup loads it, and not TMA.
+  static constexpr bool kIsGathered = false;
   static constexpr bool kDepthIsRows = false;  // Then that holds of the weights too.
   static constexpr bool kIsRight = false;      // Then the weights are the left factor.
 };

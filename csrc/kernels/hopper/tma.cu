@@ -25,7 +25,7 @@ CUtensorMap make_tensor_map(const Stack& stack, int box_rows) {
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   if (attempt() == CUDA_SUCCESS) return map;
-  cuda::current_context();  // The thread may have had none.
+  cuda::current_context();  // The driver needs a context, and this thread may not have one yet.
   if (const CUresult status = attempt(); status != CUDA_SUCCESS) {
     throw std::runtime_error("fused_ops: cuTensorMapEncodeTiled failed with CUDA error " +
                              std::to_string(status));

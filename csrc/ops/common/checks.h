@@ -62,7 +62,7 @@ class Checks {
   const char* op_;
 };
 
-using Gradients = std::tuple<Tensor, Tensor>;  // One that is not needed has no elements.
+using Gradients = std::tuple<Tensor, Tensor>;  // A gradient that is not needed has no elements.
 
 // What two floating-point tensors broadcast and promote to.
 struct Combined {
