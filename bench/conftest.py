@@ -56,9 +56,18 @@ def pytest_benchmark_update_machine_info(
     machine_info["fused_ops"] = _machine() | {"command": f'make bench ARGS="{arguments}"'}
 
 
+def _card() -> str:
+    """A Hopper that runs the kernels of other GPUs keeps its results apart."""
+    if not torch.cuda.is_available():
+        return "no GPU"
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    is_portable = is_hopper and "sm_90a" not in fused_ops.build_info()
+    return torch.cuda.get_device_name() + " portable" * is_portable
+
+
 def _machine() -> dict[str, Any]:
     return {
-        "card": torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU",
+        "card": _card(),
         "threads": torch.get_num_threads(),
         "torch": str(torch.__version__),
         "version": importlib.metadata.version("fused_ops"),

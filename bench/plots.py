@@ -1,6 +1,7 @@
 """The manual's plots."""
 
 from collections.abc import Callable
+from math import nan
 from pathlib import Path
 
 import matplotlib
@@ -32,7 +33,7 @@ def _bars(axes: Axes, labels: list[str], series: dict[str, list[float]], form: s
     for index, (name, values) in enumerate(series.items()):
         places = [row - 0.4 + (index + 0.5) * height for row in range(len(values))]
         bars = axes.barh(places, values, height, color=COLOURS[index], label=name)
-        axes.bar_label(bars, fmt=form, padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
+        axes.bar_label(bars, fmt=form, padding=2, fontsize=7, bbox={"color": "white", "pad": 0})
     axes.set_yticks(range(len(labels)), labels)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.margins(x=0.15)
@@ -55,16 +56,17 @@ def operators(saved: Results) -> Figure:
 
 
 def models(saved: Results) -> Figure:
-    """The steps in which both peers take part."""
-    rows = {
-        k: c for k, c in model_rows(saved).items() if {"liger", "compile"} <= c["ratios"].keys()
-    }
+    """Every step that has a compiled contender. Liger has a bar where it has a patch."""
+    rows = {title: case for title, case in model_rows(saved).items() if "compile" in case["ratios"]}
 
     def series(figure_of: Callable[[Case, str], float]) -> dict[str, list[float]]:
         names = {"ours": "fused_ops.patch", "compile": "torch.compile", "liger": "Liger"}
-        return {names[name]: [figure_of(case, name) for case in rows.values()] for name in names}
+        return {
+            title: [figure_of(c, name) if name in c["peak_bytes"] else nan for c in rows.values()]
+            for name, title in names.items()
+        }
 
-    figure = Figure((8, 0.55 * len(rows) + 0.4), layout="constrained")
+    figure = Figure((8, 0.4 * len(rows) + 0.8), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     _bars(left, [*rows], series(over_eager), "{:.2f}×")
     peaks = series(lambda case, name: case["peak_bytes"][name] / case["peak_bytes"]["eager"])

@@ -275,6 +275,16 @@ def model_memory(saved: Results) -> str:
     return _by_contender(saved, _mebibytes)
 
 
+def portable(saved: Results) -> str:
+    def row(title: str, case: Case) -> list[str]:
+        gain = f"{_ratio(case, 'eager')} ± {case['errors']['eager']:.3f}"
+        kernels = (f"{case['kernel_microseconds'][name] / 1e3:.1f}" for name in ("ours", "eager"))
+        return [title, f"{case['microseconds']['eager'] / 1e3:.1f} ms", gain, " / ".join(kernels)]
+
+    head = ["Step", "Eager", "Patched", "Kernels in ms: patched / eager"]
+    return _table(head, (row(*item) for item in model_rows(saved).items()))
+
+
 def generation(saved: Results) -> str:
     def row(key: str, case: Case) -> list[str]:
         model, prompts = key.split("-")
