@@ -85,11 +85,14 @@ def test_16_bits_are_no_less_exact(device, autocasts):
 
 @pytest.mark.slow
 def test_200_steps_follow_the_unpatched_curve(device):
-    """Each sequence repeats a few tokens. A GPU trains under autocast, on the tensor cores."""
+    """Each sequence repeats a few tokens. A GPU trains under autocast, on the tensor cores.
+
+    At three times this learning rate, rounding alone moves the unpatched model's curve by half.
+    """
     curves = []
     for model in twins(device):
         optimizer, generator = (
-            torch.optim.AdamW(model.parameters(), 3e-3),
+            torch.optim.AdamW(model.parameters(), 1e-3),
             torch.Generator().manual_seed(0),
         )
         curves.append([])
@@ -100,7 +103,7 @@ def test_200_steps_follow_the_unpatched_curve(device):
             loss.backward(), optimizer.step(), optimizer.zero_grad()
             curves[-1].append(loss.item())
     ours, theirs = torch.tensor(curves).view(2, 10, 20).mean(2)
-    assert theirs[-1] < theirs[0] / 4
+    assert theirs[-1] < theirs[0] / 2
     assert_close(ours, theirs, rtol=0.05, atol=0.01)
 
 

@@ -64,7 +64,9 @@ class DeltaRuleSample(Sample):
         return super().named_arguments(*heads, g, beta)
 
     def companions(self, x: Tensor) -> list[Tensor]:
-        gates = *x.shape[:-1], max(2, x.shape[-1] // 128)
+        width = x.shape[-1]
+        heads = next(n for n in range(max(2, width // 128), width + 3) if width % n == 0)
+        gates = *x.shape[:-1], heads
         g, beta = (x.new_empty(gates).uniform_(0.05, 0.95) for _ in range(2))
         return [torch.randn_like(x), torch.randn_like(x), -g, beta]
 
