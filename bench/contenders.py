@@ -14,7 +14,7 @@ from torch import nn
 import fused_ops
 from fused_ops.comparison._copies import copy_sharing_weights
 
-_CONVOLUTIONAL_BLOCKS = "ResnetBlock2D", "WanResidualBlock", "Bottleneck"
+_CONVOLUTIONAL_BLOCKS = "ResnetBlock2D", "Bottleneck"
 
 
 @dataclass(frozen=True)

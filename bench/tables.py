@@ -92,10 +92,7 @@ def _mebibytes(case: Case, *contenders: str) -> str:
 
 
 def setting(saved: Results) -> str:
-    place = (
-        "Measured on one {card}, with torch {torch} and {threads} CPU threads, from the release\n"
-        "wheel of fused_ops {version}, by"
-    )
+    place = "Measured on one {card}, with torch {torch} and {threads} CPU threads, by"
     return "\n".join([place.format(**saved.machine), "", "```sh", *saved.commands, "```"])
 
 
@@ -273,16 +270,6 @@ def model_kernels(saved: Results) -> str:
 
 def model_memory(saved: Results) -> str:
     return _by_contender(saved, _mebibytes)
-
-
-def portable(saved: Results) -> str:
-    def row(title: str, case: Case) -> list[str]:
-        gain = f"{_ratio(case, 'eager')} ± {case['errors']['eager']:.3f}"
-        kernels = (f"{case['kernel_microseconds'][name] / 1e3:.1f}" for name in ("ours", "eager"))
-        return [title, f"{case['microseconds']['eager'] / 1e3:.1f} ms", gain, " / ".join(kernels)]
-
-    head = ["Step", "Eager", "Patched", "Kernels in ms: patched / eager"]
-    return _table(head, (row(*item) for item in model_rows(saved).items()))
 
 
 def generation(saved: Results) -> str:

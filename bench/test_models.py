@@ -116,7 +116,7 @@ ROWS = [
     ("gpt2", "prefill", 1.8, True),
     ("gpt2", "training", 2.1, True),
     ("vae", "inference", 2.5, True),
-    ("wan_vae", "inference", 1.0, True),
+    ("wan_vae", "inference", 1.0, False),
     ("resnet", "inference", 1.0, True),
     ("stable_diffusion", "inference", 1.15, True),
     ("stable_diffusion", "training", 1.15, False),
