@@ -153,7 +153,7 @@ def test_repeated_elements_keep_eagers_layout(lay_out):
 def test_reason():
     class OddRMSNorm(Norm):
         def forward(self, x):
-            return F.normalize(x) * self.weight
+            return F.normalize(x, p=1) * self.weight
 
     report = patch(OddRMSNorm())
     assert [each.kind for each in report.refusals] == ["norm"]

@@ -58,6 +58,19 @@ def consumes_generators(s, x):
     return s.act(s.a(x)) * s.b(x)
 
 
+def breaks_its_lines(s, x):
+    """Python 3.13 compiles the same statements differently if they stand on one line."""
+    rows = x.view(
+        x.shape,
+    )
+    if rows.shape[-1] != 8:
+        raise ValueError(
+            rows,
+            x,
+        )
+    return s.act(s.a(rows)) * s.b(rows)
+
+
 def casts_if_needed(s, x):
     product = s.act(s.a(x)) * s.b(x)
     if isinstance(s.out.weight, torch.Tensor) and product.dtype != s.out.weight.dtype:
@@ -134,6 +147,7 @@ GATED = {
     "clamped": (clamped, {}, "glu"),
     "checks_its_input": (checks_its_input, {}, "linear_act_mul"),
     "consumes_generators": (consumes_generators, {}, "linear_act_mul"),
+    "breaks_its_lines": (breaks_its_lines, {}, "linear_act_mul"),
     "casts_if_needed": (casts_if_needed, {}, "linear_act_mul"),
     "spares_apple_gpus": (spares_apple_gpus, {}, "linear_glu"),
     "reuses_gate": (reuses_gate, {}, "act_mul"),

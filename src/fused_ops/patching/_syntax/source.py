@@ -22,7 +22,7 @@ from fused_ops.patching._syntax.recording import recorded
 _ANNOTATIONS = __future__.annotations.compiler_flag
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # These depend on what else the compiler saw in the file, and never change what the code does.
-_INCIDENTAL = {"PUSH_NULL", "NOP", "EXTENDED_ARG"}
+_INCIDENTAL = {"PUSH_NULL", "NOP", "NOT_TAKEN", "EXTENDED_ARG"}
 
 
 def parsed(statement: str) -> Any:
@@ -89,21 +89,28 @@ def _matching_tree(code: CodeType, text: str) -> ast.FunctionDef | None:
     return None
 
 
-def _behaviour(code: CodeType) -> list[Any]:
-    every = list(dis.get_instructions(code))
-    kept = [each for each in every if each.opname not in _INCIDENTAL]
+def _single_steps(instruction: dis.Instruction) -> list[tuple[str, Any]]:
+    """From Python 3.13 on, two accesses to variables on one line become one instruction."""
+    name = instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR").replace("_BORROW", "")
+    if pair := re.fullmatch(r"(\w+_FAST)_(\w+_FAST)", name):
+        return list(zip(pair.groups(), instruction.argval, strict=True))
+    return [] if name in _INCIDENTAL else [(name, instruction.argval)]
 
-    def argument(instruction: dis.Instruction) -> Any:
+
+def _behaviour(code: CodeType) -> list[Any]:
+    """Its instructions, in a form that does not depend on where the source breaks its lines."""
+    steps = [(each, *step) for each in dis.get_instructions(code) for step in _single_steps(each)]
+
+    def argument(instruction: dis.Instruction, value: Any) -> Any:
         if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
-            return sum(each.offset < instruction.argval for each in kept)
-        if isinstance(value := instruction.argval, CodeType):
+            return sum(each.offset < value for each, _, _ in steps)
+        if isinstance(value, CodeType):
             return _behaviour(value)
         # Python 3.10 loads the qualified name of each nested function as a constant.
         is_qualified = type(value) is str and ".<locals>." in value
         return value.rpartition(".")[2] if is_qualified else (type(value), value)
 
-    steps = [(each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(each)) for each in kept]
-    return [parameters_of(code), *steps]
+    return [parameters_of(code), *((name, argument(each, value)) for each, name, value in steps)]
 
 
 def definition(name: str, arguments: ast.arguments, body: Sequence[ast.stmt]) -> ast.FunctionDef:
