@@ -47,7 +47,7 @@ def fine_tune(
         learning_rate=5e-4 if hasattr(model, "peft_config") else 5e-5,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
-        gradient_checkpointing=True,
+        activation_checkpointing=True,
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
         eval_strategy="steps",
