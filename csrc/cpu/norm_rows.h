@@ -8,13 +8,16 @@
 namespace fused_ops::cpu {
 
 // The rows whose parameter gradients one task adds up. That depends on the shape alone.
-constexpr int64_t kShortestStrip = 16, kLongestStrip = 64;
+// Each strip writes a row of partial sums, so strips grow once there are enough for all threads.
+constexpr int64_t kShortestStrip = 16, kLongestStrip = 64, kEnoughStrips = 64;
 
 // make(mean) gives the Normalizer of a row less that mean.
 template <class R, class Make>
 auto centred_enough(R& mean, Make make) {
-  const auto normalizer = make(mean = 0);
-  return normalizer.has_cancelled() ? make(mean = normalizer.mean()) : normalizer;
+  // With `?:` in place of the `if`, GCC copies the result through memory, which stalls each row.
+  auto normalizer = make(mean = 0);
+  if (normalizer.has_cancelled()) normalizer = make(mean = normalizer.mean());
+  return normalizer;
 }
 
 template <bool kCentred, class R, bool kShifts = kCentred>
@@ -57,17 +60,18 @@ template <class R, int kCount, class Visit>
 void sum_down_columns(const Loop& rows, const GroupTotals<kCount>& wanted, const Visit& visit) {
   const int64_t size = rows.axes[0].size, groups = wanted.group_count();
   const int64_t count = row_count(rows) / groups;
-  const int64_t height = std::clamp(kGrain / size, kShortestStrip, kLongestStrip);
+  const int64_t height =
+      std::clamp(std::max(kGrain / size, count / kEnoughStrips), kShortestStrip, kLongestStrip);
   const int64_t strips = ceil_div(count, height);
-  std::unique_ptr<R[]> partials[kCount];
+  Aligned<R> partials[kCount];
   for (int k = 0; k < kCount; ++k) {
-    if (wanted.totals[k].buffer.data) partials[k].reset(new R[groups * strips * size]);
+    if (wanted.totals[k].buffer.data) partials[k] = aligned_array<R>(groups * strips * size);
   }
 
   parallel_for(groups * strips, ceil_div(kGrain, height * size), [&](int64_t begin, int64_t end) {
     Row<R> row(rows);
     Visit own = visit;  // Each thread's copy may keep what it has read.
-    const auto unwanted = std::make_unique<R[]>(kCount * size);
+    const auto unwanted = aligned_array<R>(kCount * size);
     for (int64_t strip = begin; strip < end; ++strip) {
       Array<R*, kCount> sums;
       for (int k = 0; k < kCount; ++k) {

@@ -63,7 +63,7 @@ struct DeltaScan {
   FUSED_OPS_INLINE DeltaToken<R> token(R g, R beta, int64_t first_slot, int64_t place,
                                        int64_t length) const {
     const bool is_last = (place + 1) % kDeltaChunk == 0 || place + 1 == length;
-    return {::exp(g), beta, is_last ? first_slot + place / kDeltaChunk : -1};
+    return {R(::exp(g)), beta, is_last ? first_slot + place / kDeltaChunk : -1};
   }
 
  protected:

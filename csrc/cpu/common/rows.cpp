@@ -25,8 +25,9 @@ void scatter(const R* from, int count, const Buffer& buffer, int64_t start, int6
 }
 
 template <class R>
-std::unique_ptr<R[]> read_vector(const Buffer& vector, int size, R offset) {
-  auto values = std::make_unique<R[]>(size);
+Aligned<R> read_vector(const Buffer& vector, int size, R offset) {
+  auto values = aligned_array<R>(size);
+  std::fill_n(values.get(), size, 0);
   if (vector.data) gather(vector, 0, 1, size, values.get());
   for (int i = 0; i < size; ++i) values[i] += offset;
   return values;
@@ -36,7 +37,7 @@ template void gather(const Buffer&, int64_t, int64_t, int, float*);
 template void gather(const Buffer&, int64_t, int64_t, int, double*);
 template void scatter(const float*, int, const Buffer&, int64_t, int64_t);
 template void scatter(const double*, int, const Buffer&, int64_t, int64_t);
-template std::unique_ptr<float[]> read_vector(const Buffer&, int, float);
-template std::unique_ptr<double[]> read_vector(const Buffer&, int, double);
+template Aligned<float> read_vector(const Buffer&, int, float);
+template Aligned<double> read_vector(const Buffer&, int, double);
 
 }  // namespace fused_ops::cpu

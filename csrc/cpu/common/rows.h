@@ -4,12 +4,28 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <new>
 
 #include "api/parallel.h"
 #include "cpu/common/blocks.h"
 #include "cpu/common/simd.h"
 
 namespace fused_ops::cpu {
+
+constexpr std::align_val_t kCacheLine{64};
+
+struct DeleteAligned {
+  void operator()(void* data) const { ::operator delete(data, kCacheLine); }
+};
+
+// An array that starts at a cache line. Else each of AVX-512's loads and stores would touch two.
+template <class R>
+using Aligned = std::unique_ptr<R[], DeleteAligned>;
+
+template <class R>
+Aligned<R> aligned_array(int64_t count) {
+  return Aligned<R>(static_cast<R*>(::operator new(count * sizeof(R), kCacheLine)));
+}
 
 // These move `count` elements of a tensor, from `start` on, and convert them.
 template <class R>
@@ -35,7 +51,7 @@ class Row {
   explicit Row(const Loop& rows)
       : rows_(rows),
         size_(rows.axes[0].size),
-        scratch_(new R[int64_t{kMaxOperands} * padded(size_)]) {
+        scratch_(aligned_array<R>(int64_t{kMaxOperands} * padded(size_))) {
     for (int k = 0; k < kMaxOperands; ++k) {
       const bool is_plain = rows.operands[k].element_size == sizeof(R) && stride(k) == 1;
       plain_[k] = is_plain ? reinterpret_cast<R*>(rows.operands[k].data) : nullptr;
@@ -84,14 +100,14 @@ class Row {
   const Loop& rows_;
   int size_;
   int64_t index_ = 0, end_of_run_ = 0;  // A run is the rows along the loop's second axis.
-  Offsets start_;
+  Offsets start_{};
   R* plain_[kMaxOperands];  // The operands that need no copy. The others are null.
-  std::unique_ptr<R[]> scratch_;
+  Aligned<R> scratch_;
 };
 
 // A dense vector's values plus `offset`. An absent one counts as zeros.
 template <class R>
-std::unique_ptr<R[]> read_vector(const Buffer& vector, int size, R offset);
+Aligned<R> read_vector(const Buffer& vector, int size, R offset);
 
 // Calls body(begin, end) on several threads, for ranges of rows.
 template <class Body>
