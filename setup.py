@@ -18,14 +18,15 @@ KINDS = ("local", "native", "release", "asan")
 # For when no GPU is visible and TORCH_CUDA_ARCH_LIST is unset. It covers Turing and later cards.
 PORTABLE_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 
-COMMON_FLAGS = ["-std=c++20", "-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+COMMON_FLAGS = ["-std=c++20", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 # Never -ffast-math or --use_fast_math: they break the accuracy bound and the handling of NaN.
 CXX_FLAGS = [
     *COMMON_FLAGS,
-    *["-g0", "-Wall", "-fvisibility=hidden"],
+    *["-O3", "-g0", "-Wall", "-fvisibility=hidden"],
     *["-fno-trapping-math", "-fno-math-errno", "-ffp-contract=fast"],
 ]
-NVCC_FLAGS = [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
+# nvcc's -O is for the host code alone. That only launches kernels, and compiles twice as fast at 1.
+NVCC_FLAGS = [*COMMON_FLAGS, "-O1", "-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]
 ASAN_FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU_ONLY_HINT = "or set FUSED_OPS_CUDA=0 to build the CPU kernels alone"
 # Such a Python neither builds nor installs a wheel that is tagged for the limited API.
