@@ -122,7 +122,9 @@ class GatedDeltaRule(Recurrence):
         if normalize:
             q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
         q = q * (q.shape[3] ** -0.5 if scale is None else scale)
-        q, k = (each.repeat_interleave(v.shape[2] // q.shape[2], 2) for each in (q, k))
+        # A trace gives sizes as CPU tensors, which `repeat_interleave` refuses for a GPU's tensor.
+        grouped = -1, -1, -1, v.shape[2] // q.shape[2], -1
+        q, k = (each.unsqueeze(3).expand(grouped).flatten(2, 3) for each in (q, k))
         packing = None if cu_seqlens is None else Packing.of(cu_seqlens, q.shape[1])
         results = []
         for time, token in enumerate(zip(*(t.unbind(1) for t in (q, k, v, g, beta)), strict=True)):
