@@ -30,6 +30,26 @@ _CONDITIONS = (
     r"|encoder_hid_dim|mid_channels"
 )
 
+# Some classes do not build unless they are given these, for which they have no default.
+_WITHOUT_DEFAULTS = {
+    **dict.fromkeys(("in_channels", "out_channels", "latent_channels", "control_in_dim"), FEATURES),
+    **dict.fromkeys(("text_encoder_dim", "text_encoder_1_dim", "langauge_model_dim"), FEATURES),
+    **dict.fromkeys(("conditioning_dim", "addition_time_embed_dim", "prefix_inner_dim"), FEATURES),
+    **dict.fromkeys(("patch_size", "num_kv_heads", "prefix_length", "max_value"), 2),
+    **dict.fromkeys(("control_layers_places", "control_refiner_layers_places"), (0,)),
+    "block_out_channels": (32, 32),
+    "layers_per_block": 1,
+    "min_value": 0,
+    "sample_size": 16,
+    "spatial_compression_ratio": 2,
+}
+
+
+def _builds(cls, config):
+    with contextlib.suppress(Exception), torch.device("meta"):
+        return cls(**config) is not None
+    return False
+
 
 def _configs(cls):
     """From the smallest to the least changed."""
@@ -53,7 +73,12 @@ def _configs(cls):
         2 * numbers.get("attention_head_dim", 16),
     )
     few = narrow | heads | widths
-    return [few, few | inner, narrow, shallow | heads, shallow]
+    configs = [few, few | inner, narrow, shallow | heads, shallow]
+    if any(_builds(cls, config) for config in (*configs, {})):
+        return configs
+    missing = (n for n, value in defaults.items() if value in (None, inspect.Parameter.empty))
+    needed = {name: _WITHOUT_DEFAULTS[name] for name in missing if name in _WITHOUT_DEFAULTS}
+    return [config | needed for config in configs]
 
 
 def _image_shapes(config):
@@ -180,12 +205,11 @@ def _block_inputs(block):
 
 def _runnable_blocks(cls):
     """None if the class does not build."""
-    for config in (*_configs(cls), {}):
-        with contextlib.suppress(Exception), torch.device("meta"):
-            model = cls(**config)
-            break
-    else:
+    config = next((each for each in (*_configs(cls), {}) if _builds(cls, each)), None)
+    if config is None:
         return None
+    with torch.device("meta"):
+        model = cls(**config)
     names, found = fused_ops.patch(model).patched, []
     fused_ops.unpatch(model)
     # One of PyTorch's own modules is fused only by its parent.
