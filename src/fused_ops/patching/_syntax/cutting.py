@@ -34,6 +34,13 @@ def names_in(node: ast.AST, context: type = ast.Load) -> Iterator[ast.Name]:
         yield from names_in(child, context)
 
 
+def is_bare_super(node: ast.AST) -> bool:
+    match node:
+        case ast.Call(func=ast.Name(id="super"), args=[], keywords=[]):
+            return True
+    return False
+
+
 def _has(node: ast.AST, *kinds: type) -> bool:
     return any(isinstance(part, kinds) for part in ast.walk(node))
 
@@ -99,7 +106,7 @@ class Cutter:
         root = node
         while isinstance(root, ast.Attribute):
             root = root.value
-        if isinstance(root, ast.Name) and not self._is_variable(root):
+        if is_bare_super(root) or (isinstance(root, ast.Name) and not self._is_variable(root)):
             return node
         if isinstance(node, ast.Attribute):
             is_own = getattr(node.value, "id", None) == self._receiver

@@ -35,6 +35,11 @@ def is_method(value: Any, function: Callable[..., Any], owner: Any) -> bool:
     return isinstance(value, MethodType) and value.__func__ is function and value.__self__ is owner
 
 
+def inherits_forward(module: Any, cls: Any, forward: Callable[..., Any]) -> bool:
+    """Whether `super().forward` is that function, in a method of the class."""
+    return not is_dynamo_compiling() and super(cls, type(module)).forward is forward
+
+
 def has_forward(module: Any, cls: Any, forward: Callable[..., Any] | None) -> bool:
     is_called_as_usual = is_dynamo_compiling() or cls.__call__ is nn.Module.__call__
     return type(module) is cls and cls.forward is forward and is_called_as_usual

@@ -8,12 +8,14 @@ from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import nn
 from torch.backends import mps
 
-from fused_ops._runtime.overrides import is_from_torch
-from fused_ops.patching._syntax.cutting import names_in
+from fused_ops._runtime.overrides import is_from_torch, stock
+from fused_ops.patching._syntax.cutting import is_bare_super, names_in
 from fused_ops.patching._syntax.errors import Line, UnsupportedError
 from fused_ops.patching._syntax.source import definition, function_from, parsed, with_nested
+from fused_ops.patching._tracing.guards import inherits_forward
 from fused_ops.patching._tracing.steps import (
     MEASURES,
     Form,
@@ -29,6 +31,7 @@ from fused_ops.patching._tracing.writer import BINARY
 RESULT = "return"
 """The variable that holds what a function returns. No real one can have that name."""
 _MEASURING_BUILTINS = {"all", "any", "enumerate", "len", "range", "str"}
+_NORMS = [*filter(None, (stock(cls.forward) for cls in (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)))]
 _UNDECIDED = "it branches on what is known only at run time"
 
 
@@ -67,6 +70,7 @@ class Calls(Protocol):
 
     def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def method(self, owner: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+    def inline(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
     def attribute(self, owner: Any, name: str) -> Any: ...
     def apply(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def is_none(self, value: Any) -> bool: ...
@@ -360,8 +364,20 @@ class Interpreter:
         return result
 
     def _call(self, node: ast.Call) -> Any:
-        is_member = isinstance(node.func, ast.Attribute)
-        callee = self.evaluate(node.func.value if is_member else node.func)  # type: ignore[attr-defined]
+        member = node.func if isinstance(node.func, ast.Attribute) else None
+        if member and member.attr == "forward" and is_bare_super(member.value):
+            forward, module = self._inherited_norm()
+            args, kwargs = self._arguments(node)
+            return self.calls.inline(forward, [module, *args], kwargs)
+        callee = self.evaluate(member.value if member else node.func)
+        args, kwargs = self._arguments(node)
+        if not member:
+            return self.calls.call(callee, args, kwargs)
+        if type(callee) is dict and not callee and member.attr == "get" and args:
+            return (*args, None)[1]  # Of further keywords, where there are none.
+        return self.calls.method(callee, member.attr, args, kwargs)
+
+    def _arguments(self, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = list(self._spread(node.args)), dict[str, Any]()
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
@@ -370,11 +386,20 @@ class Interpreter:
             if given.keys() & kwargs.keys():
                 raise UnsupportedError("it gives an argument twice")
             kwargs |= given
-        if isinstance(node.func, ast.Attribute):
-            if type(callee) is dict and not callee and node.func.attr == "get" and args:
-                return (*args, None)[1]  # Of further keywords, where there are none.
-            return self.calls.method(callee, node.func.attr, args, kwargs)
-        return self.calls.call(callee, args, kwargs)
+        return args, kwargs
+
+    def _inherited_norm(self) -> tuple[Callable[..., Any], Step]:
+        """The function and the module behind `super().forward`, in a subclass of a torch norm."""
+        code, trace = self.function.__code__, self.trace
+        module = self.variables[code.co_varnames[0]] if code.co_argcount else None
+        is_builtin = trace.pin(self.evaluate(ast.Name("super"))) is super
+        if is_builtin and "__class__" in code.co_freevars and isinstance(module, Step):
+            cls = trace.outer_variable(self.function, "__class__").example
+            for forward in _NORMS if isinstance(module.example, cls) else ():
+                if inherits_forward(module.example, cls, forward):
+                    trace.check(inherits_forward, module, cls, forward)
+                    return forward, module
+        raise UnsupportedError("it calls an inherited `forward`")
 
     def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, loop: ast.comprehension) -> Any:
         if isinstance(node, ast.ListComp) and self._only_measures(node):
