@@ -11,8 +11,8 @@ template <class R>
 void forward(const Loop& rows, const Norm& norm, int activation) {
   enum { kX, kGate, kResult };
   const int64_t size = rows.axes[0].size;
-  const auto weight = read_vector<R>(norm.weight, size, norm.weight.data ? 0 : 1);
   share_rows(rows, [&](int64_t begin, int64_t end) {
+    const VectorValues<R> weight(norm.weight, size, norm.weight.data ? 0 : 1);
     Row<R> row(rows);
     for (int64_t index = begin; index < end; ++index) {
       row.move_to(index);
@@ -33,7 +33,7 @@ template <class R>
 void backward(const Loop& rows, const Norm& norm, int activation, Buffer total) {
   enum { kX, kGate, kGrad, kXGrad, kGateGrad, kScratch };
   const int64_t size = rows.axes[0].size;
-  const auto weight = read_vector<R>(norm.weight, size, norm.weight.data ? 0 : 1);
+  const VectorValues<R> weight(norm.weight, size, norm.weight.data ? 0 : 1);
   sum_down_columns<R>(rows, {total}, [&](Row<R>& row, R* weight_grad, R*) {
     const R *x = row.read(kX), *gate = row.read(kGate), *grad = row.read(kGrad);
     R *x_grad = row.destination(kXGrad), *gate_grad = row.destination(kGateGrad);

@@ -18,9 +18,10 @@ template <bool kCentred, class R>
 void forward(const Loop& rows, const Norm& norm) {
   enum { kX, kResidual, kResult, kSum };
   const int64_t size = rows.axes[0].size;
-  const auto weight = read_vector<R>(norm.weight, size, norm.weight.data ? norm.offset : 1);
-  const auto bias = read_vector<R>(norm.bias, kCentred ? size : 0, 0);
   share_rows(rows, [&](int64_t begin, int64_t end) {
+    // Each thread makes any copy itself, which is quicker than reading another core's cache.
+    const VectorValues<R> weight(norm.weight, size, norm.weight.data ? norm.offset : 1);
+    const VectorValues<R> bias(norm.bias, kCentred ? size : 0, 0);
     Row<R> row(rows);
     for (int64_t index = begin; index < end; ++index) {
       row.move_to(index);
@@ -45,7 +46,7 @@ template <bool kCentred, class R>
 void backward(const Loop& rows, const Norm& norm, std::array<Buffer, 2> totals) {
   enum { kX, kGrad, kSumGrad, kXGrad };
   const int64_t size = rows.axes[0].size;
-  const auto weight = read_vector<R>(norm.weight, size, norm.weight.data ? norm.offset : 1);
+  const VectorValues<R> weight(norm.weight, size, norm.weight.data ? norm.offset : 1);
   sum_down_columns<R>(rows, totals, [&](Row<R>& row, R* weight_grad, R* bias_grad) {
     const R *x = row.read(kX), *grad = row.read(kGrad);
     R* x_grad = row.destination(kXGrad);

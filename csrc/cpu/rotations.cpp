@@ -54,8 +54,8 @@ void rotate_rows(const Loop& rows, const Rotation& rotation) {
 template <class R>
 void normalize_and_rotate(const Loop& rows, const Norm& norm, const Rotation& rotation) {
   const int64_t size = rows.axes[0].size;
-  const auto weight = read_vector<R>(norm.weight, size, norm.weight.data ? norm.offset : 1);
   share_rows(rows, [&](int64_t begin, int64_t end) {
+    const VectorValues<R> weight(norm.weight, size, norm.weight.data ? norm.offset : 1);
     Row<R> row(rows);
     const auto normalized = std::make_unique<R[]>(size);
     for (int64_t index = begin; index < end; ++index) {
@@ -73,7 +73,7 @@ template <class R>
 void rotate_back_and_differentiate(const Loop& rows, const Norm& norm, const Rotation& rotation,
                                    Buffer total) {
   const int64_t size = rows.axes[0].size;
-  const auto weight = read_vector<R>(norm.weight, size, norm.weight.data ? norm.offset : 1);
+  const VectorValues<R> weight(norm.weight, size, norm.weight.data ? norm.offset : 1);
   // There is no bias, so the memory of its sums can hold the gradient of the norm's result.
   sum_down_columns<R>(rows, {total, {}}, [&](Row<R>& row, R* weight_grad, R* norm_grad) {
     turn_row(row, row.read(kRotaryGrad), norm_grad, rotation);

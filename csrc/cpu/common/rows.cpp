@@ -25,19 +25,25 @@ void scatter(const R* from, int count, const Buffer& buffer, int64_t start, int6
 }
 
 template <class R>
-Aligned<R> read_vector(const Buffer& vector, int size, R offset) {
-  auto values = aligned_array<R>(size);
-  std::fill_n(values.get(), size, 0);
-  if (vector.data) gather(vector, 0, 1, size, values.get());
-  for (int i = 0; i < size; ++i) values[i] += offset;
-  return values;
+VectorValues<R>::VectorValues(const Buffer& vector, int size, R offset)
+    : values_(reinterpret_cast<const R*>(vector.data)) {
+  if (vector.data && vector.element_size == sizeof(R) && offset == 0) return;
+  copy_ = aligned_array<R>(size);
+  R* const copy = copy_.get();
+  values_ = copy;
+  if (!vector.data) {
+    std::fill_n(copy, size, offset);
+    return;
+  }
+  gather(vector, 0, 1, size, copy);
+  if (offset != 0) for_each_column(size, [=](int64_t i) { copy[i] += offset; });
 }
 
 template void gather(const Buffer&, int64_t, int64_t, int, float*);
 template void gather(const Buffer&, int64_t, int64_t, int, double*);
 template void scatter(const float*, int, const Buffer&, int64_t, int64_t);
 template void scatter(const double*, int, const Buffer&, int64_t, int64_t);
-template Aligned<float> read_vector(const Buffer&, int, float);
-template Aligned<double> read_vector(const Buffer&, int, double);
+template class VectorValues<float>;
+template class VectorValues<double>;
 
 }  // namespace fused_ops::cpu

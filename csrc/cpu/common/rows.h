@@ -105,14 +105,26 @@ class Row {
   Aligned<R> scratch_;
 };
 
-// A dense vector's values plus `offset`. An absent one counts as zeros.
+// A dense vector's values plus `offset`: in the tensor itself where possible, else in a copy. An
+// absent one counts as zeros.
 template <class R>
-Aligned<R> read_vector(const Buffer& vector, int size, R offset);
+class VectorValues {
+ public:
+  VectorValues(const Buffer& vector, int size, R offset);
+
+  const R* get() const { return values_; }
+
+ private:
+  Aligned<R> copy_;
+  const R* values_;
+};
 
 // Calls body(begin, end) on several threads, for ranges of rows.
 template <class Body>
 void share_rows(const Loop& rows, const Body& body) {
-  parallel_for(row_count(rows), ceil_div(kGrain, rows.axes[0].size), body);
+  // PyTorch wakes either all of its threads or none, so once it pays to wake them, all get rows.
+  const int64_t count = row_count(rows);
+  parallel_for(count, count * rows.axes[0].size > kGrain ? 1 : kGrain, body);
 }
 
 // kLanes running sums. As a plain array, GCC would pass them through memory one by one, which
