@@ -7,11 +7,10 @@ from pathlib import Path
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import Case, Results, load
-from tables import MODELS, model_rows, over_eager
+from results import Case, Results
+from tables import model_rows, over_eager
 
 COLOURS = "#1769aa", "#b8bec6", "#e3b778"
-OTHER_CARD = "NVIDIA H200"  # For the steps that the published card lacks.
 
 HEADLINES = {
     "linear_glu 32768x320x1280 bfloat16": "linear_glu, Stable Diffusion 1.5 layer",
@@ -59,15 +58,11 @@ def operators(saved: Results) -> Figure:
 def models(saved: Results) -> Figure:
     """Every step that has a compiled contender, and every step of a model that has none."""
     rows = model_rows(saved)
-    for title, case in model_rows(load(OTHER_CARD)).items():
-        if "compile" in case["ratios"] and "compile" not in rows.get(title, {}).get("ratios", ()):
-            rows[f"{title} (H200)"] = case
     compiled = {title.split(",")[0] for title, c in rows.items() if "compile" in c["ratios"]}
     rows = {
         title: case
-        for model in MODELS.values()
         for title, case in rows.items()
-        if title.startswith(f"{model},") and ("compile" in case["ratios"] or model not in compiled)
+        if "compile" in case["ratios"] or title.split(",")[0] not in compiled
     }
 
     def series(figure_of: Callable[[Case, str], float]) -> dict[str, list[float]]:

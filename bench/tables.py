@@ -272,6 +272,16 @@ def model_memory(saved: Results) -> str:
     return _by_contender(saved, _mebibytes)
 
 
+def without_hopper(saved: Results) -> str:
+    def row(title: str, case: Case) -> list[str]:
+        kernels = (f"{case['kernel_microseconds'][name] / 1e3:.1f}" for name in ("eager", "ours"))
+        eager = f"{case['microseconds']['eager'] / 1e3:.1f}"
+        return [title, eager, _ratio(case, "eager"), *kernels]
+
+    head = ["Step", "Eager", "Patched", "Eager's kernels", "Patched kernels"]
+    return _table(head, (row(*item) for item in model_rows(saved).items()))
+
+
 def generation(saved: Results) -> str:
     def row(key: str, case: Case) -> list[str]:
         model, prompts = key.split("-")
