@@ -20,6 +20,9 @@ import fused_ops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, HELD_OUT = 64, 8
+# transformers has renamed this argument. Its last release for Python 3.10 has only the old name.
+HAS_NEW_NAME = hasattr(transformers.TrainingArguments, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if HAS_NEW_NAME else "gradient_checkpointing"
 # Prints the loss on the held-out passages. transformers also loads an adapter with its base model.
 WITHOUT_FUSED_OPS = """
 import sys
@@ -47,7 +50,6 @@ def fine_tune(
         learning_rate=5e-4 if hasattr(model, "peft_config") else 5e-5,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
-        activation_checkpointing=True,
         bf16=bf16,
         use_cpu=not torch.cuda.is_available(),
         eval_strategy="steps",
@@ -55,6 +57,7 @@ def fine_tune(
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=False,
+        **{CHECKPOINTING: True},
     )
     data = examples(passages)
     trainer = transformers.Trainer(

@@ -203,17 +203,18 @@ def test_hook_on_a_norm_still_runs(device):
 
 
 class Residual(nn.Module):
-    def __init__(self, outputs=WIDTH, is_input_first=True):
+    def __init__(self, outputs=WIDTH, is_input_first=True, activation=F.relu):
         super().__init__()
         self.first, self.second = nn.GroupNorm(4, WIDTH), nn.GroupNorm(2, outputs, affine=False)
         self.conv, self.last = (nn.Conv2d(n, outputs, 3, padding=1) for n in (WIDTH, outputs))
         self.shortcut = None if outputs == WIDTH else nn.Conv2d(WIDTH, outputs, 1)
         self.time, self.act, self.is_input_first = nn.Linear(4, outputs), nn.SiLU(), is_input_first
+        self.activation = activation
 
     def forward(self, x, time):
         h = self.conv(self.act(self.first(x)))
         h = h + self.time(time)[:, :, None, None]
-        h = self.last(F.relu(self.second(h), inplace=True))
+        h = self.last(self.activation(self.second(h), inplace=True))
         if self.shortcut is not None:
             if self.training:
                 x = x.contiguous()
@@ -230,7 +231,9 @@ def images(device, batch=2, is_last=False, dtype=torch.float32):
 @pytest.mark.parametrize("is_input_first", [True, False])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-2)])
 def test_residual_block_keeps_its_layout(device, outputs, is_input_first, dtype, tolerance):
-    models = twins(Residual(outputs, is_input_first), device, dtype)
+    # In float16, rounding moves some input of a ReLU across zero, which changes a whole gradient.
+    activation = F.silu if dtype == torch.float16 else F.relu
+    models = twins(Residual(outputs, is_input_first, activation), device, dtype)
     for weights_are_last, is_last, batch, trains in itertools.product(
         (0, 1), (0, 1), (1, 2), (0, 1)
     ):
