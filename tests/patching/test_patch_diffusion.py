@@ -1,13 +1,12 @@
 """patch() on the chains of diffusion models and encoders, written in many ways."""
 
-import copy
 import itertools
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CalledOperators, significant_strides
+from helpers import CalledOperators, significant_strides, twins
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -16,14 +15,6 @@ from fused_ops import patch
 from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
 
 WIDTH = 16
-
-
-def twins(plain, device, dtype=torch.float32):
-    for parameter in plain.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    model = copy.deepcopy(plain.to(device, dtype))
-    patch(model)
-    return model, plain
 
 
 def outcome(model, inputs, run=lambda model, *inputs: model(*inputs)):

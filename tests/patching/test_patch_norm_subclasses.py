@@ -1,15 +1,11 @@
 """patch() on subclasses of PyTorch's norms that call `super().forward`."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CalledOperators, significant_strides
+from helpers import CalledOperators, significant_strides, twins
 from torch import nn
 from torch.testing import assert_close
-
-from fused_ops import patch
 
 WIDTH = 24
 
@@ -37,13 +33,6 @@ class Gated(nn.Module):
     def forward(self, x):
         gate, value = self.layer(self.norm(x)).chunk(2, -1)
         return F.silu(gate) * value
-
-
-def twins(plain, device, dtype=torch.float32):
-    for each in plain.parameters():
-        each.data += 0.1 * torch.randn_like(each)
-    patch(model := copy.deepcopy(plain.to(device, dtype)))
-    return model, plain
 
 
 def operators_in_same(models, x, tolerance=1e-4):

@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fused_ops import build_info
+from fused_ops import build_info, patch
 from fused_ops._dispatch.observer import Observer
 
 ROOT = Path(__file__).parents[2]
@@ -116,3 +117,12 @@ def run_two_ranks(script, folder, *arguments):
     for rank in ranks:
         print(rank.exception())  # One rank's failure takes the other down, so show both.
     assert all("ok" in rank.result().splitlines() for rank in ranks)
+
+
+def twins(plain, device, dtype=torch.float32):
+    """A patched copy and the model itself, whose parameters are first moved off their defaults."""
+    for parameter in plain.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model = copy.deepcopy(plain.to(device, dtype))
+    patch(model)
+    return model, plain

@@ -45,10 +45,12 @@ _WITHOUT_DEFAULTS = {
 }
 
 
-def _builds(cls, config):
-    with contextlib.suppress(Exception), torch.device("meta"):
-        return cls(**config) is not None
-    return False
+def _on_meta(cls, configs):
+    """The model of the first config that builds, or else that of the defaults. Else None."""
+    for config in (*configs, {}):
+        with contextlib.suppress(Exception), torch.device("meta"):
+            return cls(**config)
+    return None
 
 
 def _configs(cls):
@@ -74,7 +76,7 @@ def _configs(cls):
     )
     few = narrow | heads | widths
     configs = [few, few | inner, narrow, shallow | heads, shallow]
-    if any(_builds(cls, config) for config in (*configs, {})):
+    if _on_meta(cls, configs) is not None:
         return configs
     missing = (n for n, value in defaults.items() if value in (None, inspect.Parameter.empty))
     needed = {name: _WITHOUT_DEFAULTS[name] for name in missing if name in _WITHOUT_DEFAULTS}
@@ -205,11 +207,8 @@ def _block_inputs(block):
 
 def _runnable_blocks(cls):
     """None if the class does not build."""
-    config = next((each for each in (*_configs(cls), {}) if _builds(cls, each)), None)
-    if config is None:
+    if (model := _on_meta(cls, _configs(cls))) is None:
         return None
-    with torch.device("meta"):
-        model = cls(**config)
     names, found = fused_ops.patch(model).patched, []
     fused_ops.unpatch(model)
     # One of PyTorch's own modules is fused only by its parent.
