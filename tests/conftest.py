@@ -1,14 +1,12 @@
 import gc
 import os
-from unittest import mock
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # Spinning threads would starve the other workers.
 
 import pytest
 import torch
-
-from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
+from helpers import at_every_size
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -39,8 +37,7 @@ def fresh_start():
 
 @pytest.fixture(autouse=True)
 def every_size_pays():
-    """Tests have tiny tensors, for which `patch` would leave some fusions out in training."""
-    with mock.patch.dict(SMALLEST_TRAINED, cpu=0, cuda=0):
+    with at_every_size():
         yield
 
 

@@ -42,7 +42,7 @@ def step(model, tokens, **options):
     """The logits and every gradient in one vector, and our operators that ran."""
     with CalledOperators() as called:
         outputs = model(tokens, labels=tokens, **{"use_cache": False} | options)
-    grads = torch.autograd.grad(outputs.loss, [*model.parameters()])
+    grads = torch.autograd.grad(outputs.loss, [*model.parameters()], materialize_grads=True)
     return (outputs.logits, torch.cat([each.flatten() for each in grads])), called.names & OURS
 
 
@@ -68,6 +68,24 @@ def test_training(device, checkpoints):
     assert max(errors([actual[0][:, 9:], actual[1]], [expected[0][:, 9:], expected[1]])) < 1e-4
     unpatch(model)
     assert not step(model, tokens)[1]
+
+
+@pytest.mark.parametrize("family", ["Jamba", "Lfm2", "Qwen3_5"])
+def test_dropout_after_the_convolution_has_the_same_masks(device, family):
+    from transformers_hybrids import build, configs, with_dropout
+
+    plain = with_dropout(build(f"{family}ForCausalLM", configs)[0]).to(device)
+    patch(model := copy.deepcopy(plain))
+    tokens = torch.randint(1, 64, (2, 12), device=device)
+
+    def seeded_step(model):
+        torch.manual_seed(0)
+        with torch.backends.cudnn.flags(True, allow_tf32=False):
+            return step(model, tokens)
+
+    (actual, ran), (expected, _) = map(seeded_step, (model, plain))
+    assert "causal_conv1d" in ran
+    assert max(errors(actual, expected)) < 1e-4
 
 
 @pytest.mark.parametrize("autocasts", [False, True])
@@ -164,6 +182,16 @@ def test_a_helper_that_is_replaced_later_runs(device, monkeypatch):
     (actual, ran), (expected, _) = (step(each, tokens) for each in (model, plain))
     assert ran == OURS - {"gated_delta_rule"}
     assert max(errors(actual, expected)) < 1e-2
+
+
+def test_a_convolution_before_the_delta_rule_is_not_transposed(device):
+    model, _ = twins(device)
+    with torch.profiler.profile(record_shapes=True) as profile, torch.no_grad():
+        model(torch.randint(1, 64, (3, 7), device=device), use_cache=False)
+    calls = [(each.name, each.input_shapes[:1]) for each in profile.events()]
+    channels = model.model.layers[0].linear_attn.conv_dim
+    assert ("fused_ops::causal_conv1d", [[3, 7, channels]]) in calls
+    assert ("aten::copy_", [[3, channels, 7]]) not in calls
 
 
 def test_only(device):

@@ -4,12 +4,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from fused_ops import build_info, patch
 from fused_ops._dispatch.observer import Observer
+from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
 
 ROOT = Path(__file__).parents[2]
 SUPPORT = Path(__file__).parent
@@ -24,6 +26,11 @@ class CalledOperators(Observer):
     @property
     def names(self):
         return set(self.operators())
+
+
+def at_every_size():
+    """Tests have tiny tensors, for which `patch` would leave some fusions out in training."""
+    return mock.patch.dict(SMALLEST_TRAINED, cpu=0, cuda=0)
 
 
 def runs_hopper_code():

@@ -12,10 +12,11 @@ import warnings
 from collections import defaultdict
 
 import torch
+import torch.nn.functional as F
 import transformers
 from recorded_graphs import graphs_on, outcomes
 from transformers_generation import generate
-from transformers_losses import CLASSES, assert_as_unpatched, build, shrunk
+from transformers_losses import CLASSES, assert_as_unpatched, build, shrunk, step
 
 import fused_ops
 
@@ -53,11 +54,24 @@ def configs(cls):
             yield cls.config_class.from_dict(copy.deepcopy(settings))
 
 
+def with_dropout(model):
+    """A copy with a dropout before each linear layer, as adapters have it.
+
+    A mask is drawn in the order of memory, so it shows a changed layout.
+    """
+    for layer in (model := copy.deepcopy(model)).modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, args: F.dropout(*args))
+    return model
+
+
 def outcome_of(name, device):
     """Asserts that the loss, the gradients and the tokens stay the same."""
     if not (built := build(name, configs) or build(name)):
         return "not built"
     plain, expected = built
+    fused_ops.patch(model := with_dropout(plain))
+    assert_as_unpatched(name, model, step(with_dropout(plain)))
     report = fused_ops.patch(model := copy.deepcopy(plain), graphs=True)
     ran = assert_as_unpatched(name, model, expected)[1]
     found = sorted(ran & {"causal_conv1d", "gated_delta_rule", "gated_rms_norm"})

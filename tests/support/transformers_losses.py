@@ -9,7 +9,7 @@ from collections import defaultdict
 
 import torch
 import transformers
-from helpers import CalledOperators
+from helpers import CalledOperators, at_every_size
 from transformers.models.auto import modeling_auto
 
 import fused_ops
@@ -66,6 +66,7 @@ def configs(cls):
                 yield cls.config_class.from_dict(copy.deepcopy(settings))
 
 
+@at_every_size()
 def step(model):
     """The outputs, and every gradient in one vector."""
     torch.manual_seed(0)

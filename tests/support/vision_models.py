@@ -12,15 +12,13 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from unittest import mock
 
 import torch
 from every_model import LIBRARIES
-from helpers import CalledOperators, significant_strides
+from helpers import CalledOperators, at_every_size, significant_strides
 from torch.utils._pytree import tree_leaves
 
 import fused_ops
-from fused_ops.patching._rules.sizes import SMALLEST_TRAINED
 
 FEATURES, MOST_PARAMETERS = 32, 60_000_000
 _DEPTHS = r"layers|depth|blocks$|layers_per_block|num_res_blocks"
@@ -245,7 +243,7 @@ def verdict_on(library, name, source):
 def _is_fused(name, plain, call, expected):
     """Asserts that results, their layouts and gradients stay the same."""
     fused_ops.patch(model := copy.deepcopy(plain))
-    with mock.patch.dict(SMALLEST_TRAINED, cpu=0), CalledOperators() as called:
+    with at_every_size(), CalledOperators() as called:
         actual = outcome(model, call)
     assert [*map(significant_strides, actual)] == [*map(significant_strides, expected)], name
     if any((a - b).norm() > 1e-4 * b.norm() for a, b in zip(actual, expected, strict=True)):

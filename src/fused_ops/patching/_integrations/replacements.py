@@ -32,8 +32,11 @@ class Replacement(ABC):
     """Parameters that change only the rounding. Any further one must have its default."""
     is_trained: ClassVar[bool] = True
 
-    def __init__(self, chain: Sequence[FunctionType]) -> None:
-        """`chain` is the helper, and the functions that it wraps."""
+    def __init__(self, chain: Sequence[FunctionType], is_layout_hidden: bool) -> None:
+        """`chain` is the helper, and the functions that it wraps.
+
+        With `is_layout_hidden`, the caller copies the result before a dropout could see it.
+        """
         self._helper, parameters = chain[0], inspect.signature(chain[-1]).parameters.values()
         named = [each for each in parameters if each.kind != each.VAR_KEYWORD]
         self._names = [each.name for each in named]
@@ -46,6 +49,8 @@ class Replacement(ABC):
         # transformers may put a package's kernel there, which saves its inputs and has other
         # strides. The code around any other helper may rely on what that one does.
         self.is_interchangeable = chain[0].__globals__["__name__"].startswith("transformers.")
+        # Even there, a dropout would show another layout: it draws its mask in the order of memory.
+        self.keeps_layout = not (self.is_interchangeable and is_layout_hidden)
 
         outcomes: dict[Hashable, bool] = {}
         for given in (*self.probes(torch.float32), *self.probes(torch.bfloat16)):
@@ -110,7 +115,9 @@ class Replacement(ABC):
             return False
         if not all(_are_close(*pair, 1e-4 if is_wide else 5e-2) for pair in pairs):
             return False
-        return self.is_interchangeable or layout_of(ours[0]) == layout_of(theirs[0])
+        # A copy closes the gaps in a slice, but keeps the order of its dimensions.
+        wanted = theirs[0].clone() if self.is_interchangeable else theirs[0]
+        return not self.keeps_layout or layout_of(ours[0]) == layout_of(wanted)
 
 
 def _ignores_further_keywords(function: FunctionType) -> bool:

@@ -20,7 +20,7 @@ from fused_ops.linear_attention._delta_rule import LARGEST_KEY, LARGEST_VALUE
 from fused_ops.patching._fusing.probes import is_floating, probe
 from fused_ops.patching._integrations.replacements import PROBED_TOKENS, Replacement
 from fused_ops.patching._syntax.errors import UnsupportedError
-from fused_ops.patching._syntax.source import parameters_of
+from fused_ops.patching._syntax.source import beneath_decorators, parameters_of
 
 _causal_conv1d, _gated_delta_rule = map(quick_overload, ("causal_conv1d", "gated_delta_rule"))
 _ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
@@ -106,7 +106,7 @@ class _Convolution(Replacement):
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Any, activation: Any, state: Any) -> Any:
         result = _causal_conv1d(x.mT, weight, bias, _ACTIVATIONS[activation], state, None)[0].mT
-        return result if self.is_interchangeable else result.contiguous()
+        return result.contiguous() if self.keeps_layout else result
 
 
 class _ConvolutionStep(_Convolution):
@@ -154,14 +154,31 @@ def resembles(function: FunctionType) -> bool:
     return _class_for(function) is not None
 
 
-def replacement_for(chain: Sequence[FunctionType], helpers: Sequence[FunctionType]) -> Replacement:
-    """`chain` ends in a function that `resembles` one of ours, and that calls the `helpers`."""
+def _hides_layouts(neighbours: Sequence[FunctionType]) -> bool:
+    """Whether the layer has a delta rule.
+
+    The convolution's result then goes only to the rule, and the rule's is made contiguous when its
+    heads are merged. Other layers may hand the convolution's result to an adapter with dropout.
+    """
+    return any(_class_for(beneath_decorators(each)[-1]) is _DeltaRule for each in neighbours)
+
+
+def replacement_for(
+    chain: Sequence[FunctionType],
+    helpers: Sequence[FunctionType],
+    neighbours: Sequence[FunctionType],
+) -> Replacement:
+    """`chain` ends in a function that `resembles` one of ours, and that calls the `helpers`.
+
+    The `neighbours` are the functions that the layer's own method calls.
+    """
     homes = {each.__globals__["__name__"].partition(".")[0] for each in chain} | {"torch"}
     for cell in (cell for wrapper in chain[:-1] for cell in wrapper.__closure__ or ()):
         home = (getattr(cell.cell_contents, "__module__", None) or "torch").partition(".")[0]
         if callable(cell.cell_contents) and home not in homes:
             raise UnsupportedError(f"its `{chain[0].__name__}` runs the package {home}")
-    replacement = _tried(tuple(chain), tuple(each.__code__ for each in (*chain, *helpers)))
+    codes = tuple(each.__code__ for each in (*chain, *helpers))
+    replacement = _tried(tuple(chain), _hides_layouts(neighbours), codes)
     if not replacement.variants:
         name = chain[0].__name__
         raise UnsupportedError(f"its `{name}` computes something other than {replacement.operator}")
@@ -169,13 +186,13 @@ def replacement_for(chain: Sequence[FunctionType], helpers: Sequence[FunctionTyp
 
 
 @functools.lru_cache(maxsize=256)
-def _tried(chain: Sequence[FunctionType], codes: Hashable) -> Replacement:
+def _tried(chain: Sequence[FunctionType], is_layout_hidden: bool, codes: Hashable) -> Replacement:
     """The `codes` are only part of the cache's key."""
     cls: Any = _class_for(chain[-1])
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)  # The helper would say that the model takes the slow path.
     try:
         with torch.inference_mode(False), private.without_autocast(), torch.device("cpu"):
-            return cls(chain)  # type: ignore[no-any-return]
+            return cls(chain, is_layout_hidden)  # type: ignore[no-any-return]
     finally:
         logging.disable(level)

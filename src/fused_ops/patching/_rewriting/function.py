@@ -85,9 +85,15 @@ class _Place:
 
 class FunctionRewriter:
     def __init__(
-        self, function: FunctionType, kinds: Collection[str], findings: Findings, depth: int = 0
+        self,
+        function: FunctionType,
+        kinds: Collection[str],
+        findings: Findings,
+        callers: Sequence[FunctionType] = (),
     ) -> None:
-        self._function, self._kinds, self._findings, self._depth = function, kinds, findings, depth
+        """For a helper, the `callers` lead to it, starting with the module's method."""
+        self._function, self._kinds, self._findings = function, kinds, findings
+        self._stack = (*callers, function)
         code, self._tree = function.__code__, source.tree_of(function)
         self._names = Names(function)
         self._variables = {*code.co_varnames, *code.co_cellvars}
@@ -168,7 +174,7 @@ class FunctionRewriter:
                 rewritten += self._span(instructions[start:end], inner)
             elif (
                 start in tracer.failures
-                and self._depth < _DEEPEST
+                and len(self._stack) <= _DEEPEST
                 and _is_call(instructions[start])
             ):
                 rewritten.append(self._call(instructions[start], inner))
@@ -248,7 +254,7 @@ class FunctionRewriter:
                 pairs = zip(inspect.getargs(chain[-1].__code__).args, given, strict=False)
                 examples = {name: step.example for name, step in pairs if step}
                 examples |= _flags_of(chain[-1], call, len(bound))
-                rewriter = FunctionRewriter(chain[-1], self._kinds, self._findings, self._depth + 1)
+                rewriter = FunctionRewriter(chain[-1], self._kinds, self._findings, self._stack)
                 if rewritten := rewriter.rewrite(examples, within=place):
                     new = source.with_decorators(chain, rewritten)
         if not new:
@@ -268,9 +274,9 @@ class FunctionRewriter:
         kind, function = "linear_attention", chain[-1]
         if kind not in self._kinds:
             return None
-        helpers = helpers_of(function)
+        helpers, neighbours = helpers_of(function), helpers_of(self._stack[0])
         try:
-            found = transformers_linear_attention.replacement_for(chain, helpers)
+            found = transformers_linear_attention.replacement_for(chain, helpers, neighbours)
         except UnsupportedError as reason:
             code = function.__code__
             self._findings.reasons[kind] = f"{reason} ({code.co_filename}:{code.co_firstlineno})"
