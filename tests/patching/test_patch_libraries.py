@@ -540,3 +540,13 @@ def test_preference_example():
     with CalledOperators() as called:
         assert example["compare"](build(), torch.randint(1, 64, (16, 24)), steps=4)
     assert "linear_log_probs" in called.names
+
+
+@pytest.mark.parametrize("name", ["BertGenerationDecoder", "EsmcForMaskedLM"])
+def test_report_is_true_of_children_that_a_fusion_crosses(name):
+    """BERT's MLP spans two children. ESM-C's head has an activation before its fused last layer."""
+    from transformers_losses import assert_report_is_true, build
+
+    if not hasattr(transformers, name):
+        pytest.skip("needs a later transformers")
+    assert_report_is_true(name, *build(name))

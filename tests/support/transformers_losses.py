@@ -33,8 +33,13 @@ SMALL_SIZES = {
     r"lru_width|proj_dim": 64,
 }
 LAYERS = r"^(n|num|num_hidden|num_encoder|num_decoder|encoder|decoder)_layers?$"
-# The step has only text, so it skips the branch of `forward` that runs these.
-FOR_OTHER_INPUTS = {"MusicFlamingoForConditionalGeneration": {"rotary"}}
+# The report cannot know a call's tensors. The step has only text, so it skips the branches for
+# sounds and images. DeepSeek V4's gate is a single number, which `gated_add` leaves to PyTorch.
+FOR_OTHER_INPUTS = {
+    "MusicFlamingoForConditionalGeneration": {"rotary"},
+    "NeoMMEForMaskedLM": {"layer_norm"},
+    "DeepseekV4ForCausalLM": {"gated_add"},
+}
 
 
 def shrunk(settings, layers):

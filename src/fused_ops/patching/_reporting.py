@@ -53,7 +53,7 @@ def _fusions(
         current.pop("experts", None)
     for kind in filter(operators.__contains__, patches[name].options.kinds):
         larger = next(
-            filter(None, (owner.absorbed.get((own, kind)) for owner, own in owners)), None
+            filter(None, (owner.larger_operator(own, kind) for owner, own in owners)), None
         )
         if not (kind == "gate" and "experts" in current):  # That operator has the gate inside it.
             running = larger or ", ".join(current.get(kind, ())) or None

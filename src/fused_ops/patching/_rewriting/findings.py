@@ -43,8 +43,8 @@ class Findings:
     """By kind: what runs while nothing is attached to the module."""
     current: dict[str, list[str]] = field(default_factory=dict)
     """By kind: what runs with the adapters and hooks that it has now."""
-    absorbed: dict[tuple[str, str], str] = field(default_factory=dict)
-    """By a child's name and a kind: the operator that now does that work, along with other work."""
+    absorbed: dict[tuple[str, str | None], str] = field(default_factory=dict)
+    """By a child's name and a kind, or None for any: the larger operator that does that work."""
     inlined: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """By the name of a child, then by kind: the operators that run inside its inlined code."""
     places: dict[str, tuple[Line, str | None]] = field(default_factory=dict)
@@ -65,15 +65,19 @@ class Findings:
             _add_once(
                 self.inlined.setdefault(self._name_of(node.callers[-1]), {}), node.kind, label
             )
+        # A child around the whole fusion may hold others too, so it keeps its own entries.
+        around = [each for each in node.callers[:-1] if all(each in s.callers for s in node.steps)]
         for step in node.steps if is_current else ():
-            # A child further out may hold other fusions, of other kinds.
-            for child in (each for each in step.callers if each not in node.callers[:-1]):
-                for kind in (
-                    KINDS
-                    if child is step.callers[-1] and child not in node.callers
-                    else [node.kind]
-                ):
-                    self.absorbed[self._name_of(child), kind] = label
+            for child in (each for each in step.callers if each not in around):
+                self.absorbed[self._name_of(child), node.kind] = label
+                if child is step.callers[-1] and child not in node.callers:
+                    self.absorbed[self._name_of(child), None] = label
+
+    def larger_operator(self, child: str, kind: str) -> str | None:
+        """The operator that does the child's work of this kind, along with other work."""
+        is_fused_alone = kind in self.inlined.get(child, {})
+        of_any_kind = None if is_fused_alone else self.absorbed.get((child, None))
+        return self.absorbed.get((child, kind), of_any_kind)
 
     def add_operator(self, kind: str, operator: str, is_first: bool, is_current: bool) -> None:
         for found, counts in ((self.operators, is_first), (self.current, is_current)):
