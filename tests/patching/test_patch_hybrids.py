@@ -38,11 +38,11 @@ def twins(device, dtype=torch.float32, **options):
     return model, plain
 
 
-def step(model, tokens, **options):
+def step(model, tokens, allow_unused=False, **options):
     """The logits and every gradient in one vector, and our operators that ran."""
     with CalledOperators() as called:
         outputs = model(tokens, labels=tokens, **{"use_cache": False} | options)
-    grads = torch.autograd.grad(outputs.loss, [*model.parameters()], materialize_grads=True)
+    grads = torch.autograd.grad(outputs.loss, [*model.parameters()], materialize_grads=allow_unused)
     return (outputs.logits, torch.cat([each.flatten() for each in grads])), called.names & OURS
 
 
@@ -81,7 +81,7 @@ def test_dropout_after_the_convolution_has_the_same_masks(device, family):
     def seeded_step(model):
         torch.manual_seed(0)
         with torch.backends.cudnn.flags(True, allow_tf32=False):
-            return step(model, tokens)
+            return step(model, tokens, allow_unused=True)
 
     (actual, ran), (expected, _) = map(seeded_step, (model, plain))
     assert "causal_conv1d" in ran
